@@ -1,0 +1,70 @@
+"""Finds the real gem."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from ruby_parity.errors import HarnessError
+from ruby_parity.team import Command
+
+_RUNNER = str(Path(__file__).parent / "runners" / "runner.rb")
+_ABSENT = 3
+# RubyGems hides a gem whose extension is missing, so look for its specification too.
+_PROBE = f"""
+specs = Gem.path.flat_map {{ |dir| Dir.glob("specifications/mlx-[0-9]*", base: dir) }}
+exit(specs.empty? && Gem.find_files("mlx.rb").empty? ? {_ABSENT} : 0)
+"""
+
+
+def find(mode: str) -> Command | None:
+    """Returns the Ruby runner's command, or None if the recordings are to be used.
+
+    A gem counts as present whether or not it loads, so that a broken one stops the run.
+
+    Args:
+        mode: `auto`, `live` or `recorded`.
+    """
+    if mode == "recorded":
+        return None
+    ruby = _from_folder() or _bundled() or _installed()
+    if ruby is None and mode == "live":
+        raise HarnessError(
+            "the gem `mlx` is not installed; run `bundle install`, or set MLX_RUBY_LIB to the "
+            "lib folder of a built copy, or use --gem recorded"
+        )
+    return (*ruby, _RUNNER) if ruby else None
+
+
+def _from_folder() -> Command | None:
+    folder = os.environ.get("MLX_RUBY_LIB")
+    if not folder:
+        return None
+    if not Path(folder, "mlx.rb").is_file():
+        raise HarnessError(f"MLX_RUBY_LIB={folder} holds no mlx.rb; name the gem's lib folder")
+    return ("ruby", "-I", folder)
+
+
+def _bundled() -> Command | None:
+    if not (Path("Gemfile.lock").is_file() and shutil.which("bundle")):
+        return None
+    found = _ask("bundle", "info", "mlx", "--path").returncode == 0
+    return ("bundle", "exec", "ruby") if found else None
+
+
+def _installed() -> Command | None:
+    if not shutil.which("ruby"):
+        return None
+    probe = _ask("ruby", "-e", _PROBE)
+    if probe.returncode not in (0, _ABSENT):
+        raise HarnessError(f"ruby fails; repair it or use --gem recorded:\n{probe.stderr.strip()}")
+    return ("ruby",) if probe.returncode == 0 else None
+
+
+def _ask(*command: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HarnessError(f"{command[0]} fails ({error}); use --gem recorded") from None

@@ -1,0 +1,84 @@
+"""Decides what a pair of outcomes means."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from ruby_parity.cases import Case
+from ruby_parity.compare import Difference, differences
+from ruby_parity.ledger import Entry
+from ruby_parity.outcomes import Outcome, unanswered
+
+
+class Verdict(Enum):
+    """How a case ended. Only a failure fails the run."""
+
+    IDENTICAL = "identical"
+    TOLERATED = "within tolerance"
+    DIVERGENCE = "known divergence"
+    FAILURE = "failure"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A case's verdict and the grounds for it.
+
+    Attributes:
+        labels: Whose values the differences show, as (expected, actual).
+    """
+
+    case: Case
+    verdict: Verdict
+    reason: str = ""
+    differences: Sequence[Difference] = ()
+    labels: tuple[str, str] = ("gem", "python")
+    gem: Sequence[Outcome] = ()
+    python: Sequence[Outcome] = ()
+
+
+def judge(
+    case: Case, gem: Sequence[Outcome], python: Sequence[Outcome], entry: Entry | None, version: str
+) -> Result:
+    """Judges a case, given its ledger entry, if it has one, and the gem's version."""
+    found = differences(gem, python, exact=case.exact)
+    failure = Result(case, Verdict.FAILURE, "", _beyond(found), gem=gem, python=python)
+    if entry and version in entry.gem_versions:
+        return _judge_listed(failure, entry)
+    if reason := _fault(failure):
+        if entry:
+            reason += f"; the ledger lists this case for other gem versions than {version}"
+        return replace(failure, reason=reason)
+    verdict = Verdict.TOLERATED if found else Verdict.IDENTICAL
+    return replace(failure, verdict=verdict, differences=found)
+
+
+def _fault(failure: Result) -> str | None:
+    if unanswered([*failure.gem, *failure.python]):
+        return "a runner crashed or hung"
+    if failure.differences:
+        return "Python differs from the gem"
+    # Without this, a mistake in a case would pass by raising in both languages.
+    raised = any("error" in outcome for outcome in failure.gem)
+    if raised and not failure.case.raises:
+        return 'both sides raised; if that is the point of the case, add "raises": true'
+    if failure.case.raises and not raised:
+        return 'the case says "raises": true, but neither side raised'
+    return None
+
+
+def _judge_listed(failure: Result, entry: Entry) -> Result:
+    if not failure.differences:
+        return replace(failure, reason="the listed divergence has gone; take it out of the ledger")
+    if not entry.is_pinned:
+        return replace(failure, reason="the ledger holds no results for it yet; run --record")
+    sides = (("gem", entry.gem, failure.gem), ("python", entry.python, failure.python))
+    for side, listed, seen in sides:
+        if moved := _beyond(differences(listed, seen, exact=failure.case.exact)):
+            reason = f"the {side} side does not give the result in the ledger"
+            return replace(failure, reason=reason, differences=moved, labels=("ledger", side))
+    return replace(failure, verdict=Verdict.DIVERGENCE, reason=entry.reason)
+
+
+def _beyond(found: Sequence[Difference]) -> list[Difference]:
+    return [difference for difference in found if not difference.tolerated]
