@@ -1,0 +1,50 @@
+# shellcheck shell=bash
+# The set-up that the scripts in this folder share. They source it.
+#   PYTHON  the interpreter that makes the environment (default: the first one new enough)
+#   VENV    where the environment lives (default: .venv in the checkout)
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${VENV:-$root/.venv}
+[[ $venv == /* ]] || venv=$PWD/$venv
+python=$venv/bin/python
+
+fail() {
+  echo "$0: $1" >&2
+  exit 2
+}
+
+find_python() {
+  local candidates=(python3 python3.{14,13,12,11,10} python) candidate
+  [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
+  for candidate in "${candidates[@]}"; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  fail "found no Python 3.10 or later; install one, or name it in PYTHON"
+}
+
+# Installs the project and the extra named in $1, if any, unless pyproject.toml is unchanged.
+install_project() {
+  local extra=$1 base
+  local stamp=$venv/installed-${extra:-core}
+  cmp -s "$root/pyproject.toml" "$stamp" && return
+  echo "Installing the project${extra:+ and its $extra extra} into $venv" >&2
+  if ! "$python" -m pip --version >/dev/null 2>&1; then
+    base=$(find_python)
+    "$base" -m venv "$venv" >&2 || fail "cannot make $venv; on Debian, install python3-venv"
+  fi
+  "$python" -m pip install --quiet --disable-pip-version-check -e "$root${extra:+[$extra]}" >&2 ||
+    fail "pip could not install the project; its message is above"
+  cp "$root/pyproject.toml" "$stamp"
+}
+
+# MLX's Linux wheel comes with a very slow reference BLAS.
+prefer_openblas() {
+  local library
+  library=/usr/lib/$(uname -m)-linux-gnu/openblas-pthread/libopenblas.so.0
+  if [[ -e $library ]]; then
+    export LD_PRELOAD=$library${LD_PRELOAD:+:$LD_PRELOAD} OPENBLAS_NUM_THREADS=1
+  fi
+}
