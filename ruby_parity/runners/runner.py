@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
+from mlx.nn.layers.base import Module
 
 from ruby_parity.runners import words
 
@@ -69,7 +69,7 @@ def _encode(value: Any) -> Any:
         flat = mx.contiguous(value.reshape(-1))
         data = np.array(mx.view(flat, mx.uint8)).tobytes() if value.size else b""
         return f"{words.dtype_name(value)}[{','.join(map(str, value.shape))}] {data.hex()}"
-    if isinstance(value, nn.Module):
+    if isinstance(value, Module):
         return "<object>"
     if isinstance(value, dict):
         return {key: _encode(item) for key, item in value.items()}

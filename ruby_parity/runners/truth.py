@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
+import mlx.nn.utils
 import numpy as np
+from mlx.nn.layers.base import Module
 from mlx.utils import tree_flatten, tree_map
 
-value_and_grad = nn.value_and_grad
+value_and_grad = mlx.nn.utils.value_and_grad
 
 
 def checkpoint(module: Any, fn: Any = None) -> Any:
@@ -27,7 +28,7 @@ def checkpoint_block(module: Any) -> Callable[[Any], Any]:
 
 def contains_array_leaf(tree: Any) -> bool:
     """Looks for an array in plain lists and dicts."""
-    leaves = dict(tree_flatten(tree, is_leaf=lambda node: isinstance(node, nn.Module)))
+    leaves = dict(tree_flatten(tree, is_leaf=lambda node: isinstance(node, Module)))
     return any(isinstance(leaf, mx.array) for leaf in leaves.values())
 
 

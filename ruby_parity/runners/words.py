@@ -9,6 +9,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
+from mlx.nn.layers.base import Module
+from mlx.nn.layers.transformer import MultiHeadAttention
 
 # Queues, because `checkpoint` undoes what a recomputation adds to a list or a dict.
 CALLS: SimpleQueue[str] = SimpleQueue()
@@ -21,11 +23,11 @@ class CaseError(Exception):
     """What the word `raise` raises."""
 
 
-class CaseModule(nn.Module):
+class CaseModule(Module):
     """A module whose members and forward function a case supplies."""
 
     def __init__(self, members: dict[str, Any], forward: Any = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._forward = forward
         for name, member in members.items():
             setattr(self, name, member)
@@ -120,7 +122,7 @@ _HELPERS: dict[str, Any] = {
     "raise": _raise,
     "uniform": lambda *shape: mx.random.uniform(shape=shape),
     "cross_entropy": nn.losses.cross_entropy,
-    "causal_mask": nn.MultiHeadAttention.create_additive_causal_mask,
+    "causal_mask": MultiHeadAttention.create_additive_causal_mask,
     "world": mx.distributed.init,
     "subgroup": _subgroup,
     "group_of_size": lambda size: SimpleNamespace(size=lambda: size),
