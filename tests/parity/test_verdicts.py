@@ -1,0 +1,61 @@
+"""The rules of judgement, on made-up outcomes. None of these stands for the gem."""
+
+import pytest
+
+from ruby_parity.ledger import Entry
+from ruby_parity.verdicts import Verdict, judge
+
+ONE, NEARLY_ONE, TWO, THREE = (
+    [{"result": f"float32[] {value}", "calls": {"f": 2}}] for value in (1, 1.000001, 2, 3)
+)
+RAISED, CRASHED = [{"error": "other"}], [{"error": "crash"}]
+LISTED = Entry("A reason.", ["1.0"], {"gem": ONE, "python": [{"result": "float32[] 2"}]})
+
+
+@pytest.mark.parametrize(
+    ("gem", "python", "fields", "verdict"),
+    [
+        (ONE, ONE, {}, Verdict.IDENTICAL),
+        (ONE, NEARLY_ONE, {}, Verdict.TOLERATED),
+        (ONE, NEARLY_ONE, {"exact": True}, Verdict.FAILURE),
+        (ONE, TWO, {}, Verdict.FAILURE),
+        (RAISED, RAISED, {}, Verdict.FAILURE),
+        (RAISED, RAISED, {"raises": True}, Verdict.IDENTICAL),
+        (RAISED, ONE, {"raises": True}, Verdict.FAILURE),
+        (ONE, ONE, {"raises": True}, Verdict.FAILURE),
+        (CRASHED, CRASHED, {"raises": True}, Verdict.FAILURE),
+    ],
+)
+def test_an_unlisted_case(make_case, gem, python, fields, verdict):
+    assert judge(make_case(**fields), gem, python, None, "1.0").verdict is verdict
+
+
+def test_a_listed_case_with_both_listed_results_is_a_known_divergence(make_case):
+    result = judge(make_case(), ONE, TWO, LISTED, "1.0")
+    assert (result.verdict, result.reason) == (Verdict.DIVERGENCE, "A reason.")
+
+
+@pytest.mark.parametrize(
+    ("gem", "python", "version", "reason"),
+    [
+        (TWO, TWO, "1.0", "has gone"),
+        (ONE, ONE, "1.0", "has gone"),
+        (THREE, TWO, "1.0", "the gem side does not give"),
+        (ONE, THREE, "1.0", "the python side does not give"),
+        (ONE, [{**TWO[0], "calls": {"f": 1}}], "1.0", "the python side does not give"),
+        (ONE, TWO, "2.0", "other gem versions than 2.0"),
+    ],
+)
+def test_the_ledger_is_strict(make_case, gem, python, version, reason):
+    result = judge(make_case(), gem, python, LISTED, version)
+    assert result.verdict is Verdict.FAILURE
+    assert reason in result.reason
+
+
+def test_a_later_gem_may_mend_a_fault(make_case):
+    assert judge(make_case(), TWO, TWO, LISTED, "2.0").verdict is Verdict.IDENTICAL
+
+
+def test_an_entry_without_results_excuses_nothing(make_case):
+    result = judge(make_case(), ONE, TWO, Entry("A reason.", ["1.0"], {}), "1.0")
+    assert result.verdict is Verdict.FAILURE
