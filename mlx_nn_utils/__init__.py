@@ -1,5 +1,9 @@
 """Training utilities for MLX whose gradients are those of the plain computation."""
 
+from . import policies
+from .cut_point import CutPoint
+from .distributed.averager import GradientAverager
+from .distributed.sharding import mark_sharding
 from .mirror import (
     AveragingFallbackWarning,
     average_gradients,
@@ -8,15 +12,34 @@ from .mirror import (
     contains_array_leaf,
     value_and_grad,
 )
+from .nonzero import nonzero_mean, nonzero_scale
+from .recompute.chunked import chunked_loss
+from .recompute.remat import checkpoint_inplace, remat
+from .recompute.scan import scan
+from .recompute.scanned_module import ScannedModule
+from .train_step import StepResult, make_train_step
 from .trees import merge, partition
 
 __all__ = [
     "AveragingFallbackWarning",
+    "CutPoint",
+    "GradientAverager",
+    "ScannedModule",
+    "StepResult",
     "average_gradients",
     "checkpoint",
     "checkpoint_block",
+    "checkpoint_inplace",
+    "chunked_loss",
     "contains_array_leaf",
+    "make_train_step",
+    "mark_sharding",
     "merge",
+    "nonzero_mean",
+    "nonzero_scale",
     "partition",
+    "policies",
+    "remat",
+    "scan",
     "value_and_grad",
 ]

@@ -9,7 +9,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from . import trees
-from .distributed.buckets import Bucket, fill_buckets, reduce_buckets, require_array
+from .distributed.buckets import Bucket, fill_buckets, reduce_buckets
+from .parameters import lent
+from .policies import Policy, nothing_saveable
+from .recompute.remat import remat
 
 
 class AveragingFallbackWarning(RuntimeWarning):
@@ -17,9 +20,21 @@ class AveragingFallbackWarning(RuntimeWarning):
 
 
 def value_and_grad(model: nn.Module, fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+    """Make a function that gives ``fn``'s value and its gradient for the trainable parameters.
+
+    ``fn`` returns a scalar, or a tuple or list that starts with one. While the model has no
+    trainable array, the result is ``fn``'s own, unchecked, and ``{}``.
+
+    Example:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> _, gradients = value_and_grad(model, lambda x: model(x).sum())(mx.array([3.0, 4.0]))
+        >>> gradients["weight"].tolist()
+        [[3.0, 4.0]]
+    """
+
     def traced(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        model.update(params)
-        value = fn(*args, **kwargs)
+        with lent(model, params):
+            value = fn(*args, **kwargs)
         return value[0] if isinstance(value, (list, tuple)) and value else value, value
 
     @wraps(fn, updated=())
@@ -33,12 +48,31 @@ def value_and_grad(model: nn.Module, fn: Callable[..., Any]) -> Callable[..., tu
     return wrapped
 
 
-def checkpoint(module, fn=None):
-    return nn.utils.checkpoint(module, fn)
+def checkpoint(
+    module: nn.Module, fn: Callable[..., Any] | None = None, *, policy: Policy = nothing_saveable
+) -> Callable[..., Any]:
+    """Make a function that calls ``fn``, or else ``module``, and recomputes it in backward.
+
+    This is :func:`remat` with ``params=module``. The result is a plain function: to checkpoint a
+    layer that stays in its model, use :func:`checkpoint_inplace`.
+    """
+    return remat(module if fn is None else fn, params=module, policy=policy)
 
 
-def checkpoint_block(module):
-    return partial(checkpoint, module)
+def checkpoint_block(
+    module: nn.Module, *, policy: Policy = nothing_saveable
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """:func:`checkpoint` as a decorator: Ruby's ``checkpoint(mod) { |x| ... }``.
+
+    Example:
+        >>> layer = nn.Linear(2, 2)
+        >>> @checkpoint_block(layer)
+        ... def residual(x):
+        ...     return x + layer(x)
+        >>> residual(mx.ones(2)).shape
+        (2,)
+    """
+    return partial(checkpoint, module, policy=policy)
 
 
 def average_gradients(
@@ -98,17 +132,23 @@ def _average(tree: Any, group: Any, limit: int | None, wire: mx.Dtype | None, st
     ranks = group if isinstance(group, mx.distributed.Group) else None
 
     def average(x: mx.array) -> mx.array:
-        dtype = require_array(x).dtype
+        dtype = _array(x).dtype
         x = x if wire is None else x.astype(wire)
         return mx.divide(mx.distributed.all_sum(x, group=ranks, stream=stream).astype(dtype), size)
 
     if limit is None or int(limit) <= 0:
         return trees.map_leaves(average, tree)
-    leaves = [require_array(leaf) for leaf in trees.leaves(tree)]
+    leaves = [_array(leaf) for leaf in trees.leaves(tree)]
     if not leaves:
         return tree
     buckets = _plan(leaves, limit, wire)
     return trees.with_leaves(tree, reduce_buckets(leaves, buckets, partial(map, average)))
+
+
+def _array(leaf: Any) -> mx.array:
+    if not isinstance(leaf, mx.array):
+        raise TypeError(f"A leaf is {type(leaf).__name__}, but only MLX arrays can be averaged.")
+    return leaf
 
 
 def _plan(leaves: list[mx.array], limit: int, wire: mx.Dtype | None) -> list[Bucket]:

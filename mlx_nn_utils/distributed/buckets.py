@@ -2,19 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
-from typing import Any
 
 import mlx.core as mx
 
 Bucket = list[int]
 """The positions of the leaves that travel together."""
-
-
-def require_array(leaf: Any, where: str = "A leaf") -> mx.array:
-    """Return ``leaf``, or raise TypeError if it is no array."""
-    if not isinstance(leaf, mx.array):
-        raise TypeError(f"{where} is {type(leaf).__name__}, but only MLX arrays can be averaged.")
-    return leaf
 
 
 def fill_buckets(sizes: Iterable[tuple[int, int]], limit: float) -> list[Bucket]:

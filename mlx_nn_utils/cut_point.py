@@ -1,0 +1,146 @@
+"""One trunk, many losses."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from . import trees
+from .handles import alias, node_id
+from .precision import is_float, total
+from .recompute.nodes import Arrays, after, finished, first, pull_back
+from .recompute.recording import Recording
+from .recompute.tape import Call, connect, connect_handles
+
+
+class CutPoint:
+    """Splits a loss function at ``x``, so that heads are differentiated one at a time.
+
+    The trunk that made ``x`` runs once forward and once backward. Use it inside the function that
+    ``value_and_grad`` differentiates.
+
+    Args:
+        x: The trunk's output: a floating-point array, or a tree of them.
+
+    Example:
+        >>> def loss(w):
+        ...     cut = CutPoint(3 * w)
+        ...     cut.backward(lambda h: h**2)
+        ...     cut.backward(lambda h: 5 * h)
+        ...     return cut.continue_backward()
+        >>> mx.grad(loss)(mx.array(1.0)).item()
+        33.0
+    """
+
+    def __init__(self, x: Any) -> None:
+        leaves = trees.leaves(x)
+        if not leaves or not all(map(is_float, leaves)):
+            found = [getattr(leaf, "dtype", type(leaf).__name__) for leaf in leaves]
+            raise TypeError(f"[CutPoint] x must be a floating-point array, but holds {found}.")
+        # A node of its own tells the cut from other uses of x.
+        self._x = trees.map_leaves(_fresh, x)
+        self.zero_grad()
+
+    def tensor(self) -> Any:
+        """Give ``x``, cut off from the trunk."""
+        return trees.map_leaves(mx.stop_gradient, self._x)
+
+    def zero_grad(self) -> None:
+        """Forget the losses and gradients so far."""
+        self._heads: list[Call] = []
+        self._last_gradient: Arrays = []
+
+    def backward(self, loss_fn: Callable[[Any], mx.array], params: Any = None) -> Any:
+        """Differentiate one loss at the cut, and add that gradient to the running sum.
+
+        Args:
+            loss_fn: Takes the value at the cut and gives a scalar.
+            params: As for :func:`remat`.
+
+        Returns:
+            This loss's gradient with respect to ``x``. It costs nothing unless it is used.
+        """
+        args = (trees.map_leaves(alias, self._x),)
+        recording = Recording(partial(_scalar_loss, loss_fn), args, {}, params)
+        token = finished(self._heads[-1].outputs) if self._heads else None
+        loss, handles = recording.run(token=token)
+        head = Call(recording.replay, recording.inputs, recording.outputs)
+        if len(head.outputs) > 1:
+            connect_handles([head], handles)
+        self._last_gradient = self._gradient_at_cut(head, finished([loss, *self._last_gradient]))
+        self._heads.append(head)
+        return trees.with_leaves(self._x, map(alias, self._last_gradient))
+
+    def continue_backward(self, gradients: Any = None) -> mx.array:
+        """Give the total loss, as a scalar to return, scale or add to other terms.
+
+        Its gradient sends the running sum through the trunk, and gives the heads' parameters their
+        own gradients.
+
+        Args:
+            gradients: What to send through the trunk instead of the sum, shaped like ``x``.
+        """
+        if not self._heads:
+            raise RuntimeError("[CutPoint] There is no loss yet. Call backward(loss_fn) first.")
+        calls = self._heads
+        if gradients is not None:
+            calls = [head._replace(inputs=self._cut_off(head.inputs)) for head in calls]
+            calls.append(self._carrier(gradients))
+        outputs = iter(connect(calls))
+        by_call = [[next(outputs) for _ in call.outputs] for call in calls]
+        return total([made[0] for made in by_call])
+
+    def _cut_off(self, arrays: Arrays) -> Arrays:
+        cut = set(map(node_id, trees.leaves(self._x)))
+        return [mx.stop_gradient(a) if node_id(a) in cut else a for a in arrays]
+
+    def _gradient_at_cut(self, head: Call, token: mx.array) -> Arrays:
+        cut = {node_id(x): mx.zeros_like(x) for x in trees.leaves(self._x)}
+        targets = [k for k, array in enumerate(head.inputs) if node_id(array) in cut]
+        if targets:
+            inputs = [after(array, token) for array in self._cut_off(head.inputs)]
+            gradients = pull_back(head.fn, inputs, targets, {0: mx.array(1.0)})
+            cut.update(zip((node_id(head.inputs[k]) for k in targets), gradients, strict=True))
+        return list(cut.values())
+
+    def _carrier(self, gradients: Any) -> Call:
+        """Make a term whose value is 0 and whose gradient at the cut is ``gradients``."""
+        matched = trees.zip_map(_like, [self._x, gradients], "[CutPoint] x and gradients" + _HINT)
+        zero = mx.zeros_like(self._heads[0].outputs[0])
+        inputs = trees.leaves(self._x) + trees.leaves(matched)
+        return Call(_inner_product, inputs, [zero])
+
+
+_HINT = " (combine a list of them first, with sum or nonzero_mean)"
+
+
+def _fresh(array: mx.array) -> mx.array:
+    return first()([array])[0]
+
+
+def _scalar_loss(loss_fn: Callable[[Any], Any], x: Any) -> mx.array:
+    loss = loss_fn(x)
+    if not is_float(loss) or loss.size != 1:
+        found = f"{loss.dtype} {loss.shape}" if isinstance(loss, mx.array) else type(loss).__name__
+        raise ValueError(
+            f"[CutPoint] loss_fn must return a floating-point scalar array, but gave {found}. "
+            "Reduce it with sum() or mean()."
+        )
+    return _fresh(loss.reshape(()))
+
+
+def _like(path: str, pair: list[Any]) -> mx.array:
+    x, gradient = pair
+    if not isinstance(gradient, mx.array) or gradient.shape != x.shape:
+        found = gradient.shape if isinstance(gradient, mx.array) else type(gradient).__name__
+        raise ValueError(
+            f"[CutPoint] {trees.join('gradients', path).rstrip('.')} must be an array of shape "
+            f"{x.shape}{_HINT}, but is {found}."
+        )
+    return mx.stop_gradient(gradient.astype(x.dtype))
+
+
+def _inner_product(arrays: Arrays) -> Arrays:
+    half = len(arrays) // 2
+    return [total([(x * g).sum() for x, g in zip(arrays[:half], arrays[half:], strict=True)])]

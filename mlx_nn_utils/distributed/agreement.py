@@ -1,0 +1,68 @@
+"""Checking that all ranks hold the same thing, so that all of them raise if they do not."""
+
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import mlx.core as mx
+
+from .streams import communication_stream
+
+
+def _bytes(array: mx.array) -> memoryview:
+    raw: Any = mx.contiguous(array.reshape(-1)).view(mx.uint8)
+    mx.eval(raw)
+    return memoryview(raw)
+
+
+def _gather(array: mx.array, group: mx.distributed.Group) -> mx.array:
+    gathered = mx.distributed.all_gather(array, group=group, stream=communication_stream())
+    mx.eval(gathered)  # Before any GPU work can come to wait for it.
+    return gathered
+
+
+def _gather_text(text: str, group: mx.distributed.Group) -> list[bytes]:
+    data = text.encode()
+    longest = int(_gather(mx.array([len(data)]), group).max())
+    joined = bytes(_bytes(_gather(mx.array(list(data.ljust(longest)), mx.uint8), group)))
+    return [joined[start : start + longest] for start in range(0, len(joined), longest)]
+
+
+def agree(
+    facts: Iterable[tuple[str, str]], group: mx.distributed.Group, problem: str, cure: str
+) -> list[int]:
+    """Compare ``(name, fact)`` pairs among the ranks, in any order.
+
+    Returns:
+        The positions of this rank's facts, in rank 0's order.
+
+    Raises:
+        ValueError: With one message on all ranks, which names the first fact that differs.
+    """
+    mine: dict[str, str] = {}
+    uses: Counter[str] = Counter()
+    for name, fact in facts:
+        uses[name] += 1
+        mine[name if uses[name] == 1 else f"{name} (number {uses[name]})"] = fact
+    reference, *others = map(json.loads, _gather_text(json.dumps(mine), group))
+    for rank, theirs in enumerate(others, 1):
+        for name in {**reference, **theirs}:
+            if reference.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"{problem}: {name or 'the root'} is {reference.get(name, 'missing')} on rank "
+                    f"0 and {theirs.get(name, 'missing')} on rank {rank}. {cure}"
+                )
+    positions = {name: position for position, name in enumerate(mine)}
+    return [positions[name] for name in reference]
+
+
+def layout(array: mx.array) -> str:
+    """Describe an array's dtype and shape."""
+    return f"{str(array.dtype).rpartition('.')[2]} {array.shape}"
+
+
+def checksum(array: mx.array) -> str:
+    """Describe an array's dtype, shape and bits."""
+    return f"{layout(array)} with checksum {zlib.crc32(_bytes(array) if array.size else b''):08x}"

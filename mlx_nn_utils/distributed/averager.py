@@ -1,0 +1,217 @@
+"""The tuned way to average gradients."""
+
+import math
+import numbers
+from collections.abc import Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from .. import trees
+from ..handles import is_tracing_error
+from ..precision import is_float, widen
+from ..rows import require_count
+from ..state.kinds import Opaque
+from . import streams
+from .agreement import agree, layout
+from .buckets import Bucket, fill_buckets, reduce_buckets
+
+_WIRES = (None, mx.float16, mx.bfloat16, mx.float32)
+_MAX_PLANS = 8
+
+
+class GradientAverager(Opaque):
+    """Averages a tree of gradients over ranks, while the backward pass is still running.
+
+    The first call with a tree plans its buckets, and checks that all ranks hold the same names,
+    shapes and dtypes. It never falls back to the local gradients.
+
+    Outside ``mx.compile``, a call evaluates the gradients and returns when the sums have arrived.
+    No GPU work is queued behind the network, so a slow peer cannot trip Metal's watchdog.
+
+    Args:
+        group: The ranks to average over; all of them by default.
+        bucket_size: The bytes on the wire at which a bucket of small leaves closes. A leaf of a
+            quarter of this or more travels alone, and is not copied into a bucket.
+        communication_type: ``mx.float16``, ``mx.bfloat16`` or ``mx.float32`` for the wire; by
+            default each leaf's own dtype.
+        communication_stream: The stream for the reductions; by default one of their own.
+
+    Example:
+        >>> averager = GradientAverager(communication_type=mx.bfloat16)
+        >>> averager({"w": mx.ones(2)}, weight=32)["w"].tolist()  # one process
+        [1.0, 1.0]
+    """
+
+    def __init__(
+        self,
+        group: mx.distributed.Group | None = None,
+        *,
+        bucket_size: int = 4 * 1024**2,
+        communication_type: mx.Dtype | None = None,
+        communication_stream: mx.Stream | mx.Device | None = None,
+    ) -> None:
+        require_count(bucket_size, "[GradientAverager] bucket_size")
+        if not isinstance(group, (mx.distributed.Group, type(None))):
+            raise TypeError(
+                f"[GradientAverager] group must come from mx.distributed.init(), but is {group!r}."
+            )
+        if str(communication_type) not in map(str, _WIRES):
+            raise ValueError(
+                "[GradientAverager] communication_type must be mx.float16, mx.bfloat16, "
+                f"mx.float32 or None, but is {communication_type!r}."
+            )
+        self.group = mx.distributed.init() if group is None else group
+        self._bucket_size = bucket_size
+        self._wire = communication_type
+        self._stream = communication_stream
+        self._plans: dict[Hashable, list[Bucket]] = {}
+
+    def __call__(self, gradients: Any, weight: float | mx.array | None = None) -> Any:
+        """Give the mean of ``gradients`` over the ranks, in the same structure.
+
+        Args:
+            gradients: A tree of arrays. Integers come back as float32.
+            weight: What this rank counts for, such as its number of tokens. Give it on all ranks
+                or on none. A rank of weight 0 adds nothing, not even a NaN.
+        """
+        if weight is not None:
+            weight = _checked_weight(weight)
+        if self.group.size() == 1:
+            return gradients
+        named = list(trees.named_leaves(gradients))
+        buckets = self._plan(named, weight is not None)
+        leaves = [x if is_float(x) else x.astype(mx.float32) for _, x in named]
+        reduce = partial(self._average, weight)
+        return trees.with_leaves(gradients, reduce_buckets(leaves, buckets, reduce))
+
+    def _plan(self, named: list[tuple[str, Any]], weighted: bool) -> list[Bucket]:
+        key = (
+            weighted,
+            *[(path, x.shape, x.dtype) if isinstance(x, mx.array) else path for path, x in named],
+        )
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self._fill([x for _, x in named], self._agreed_order(named, weighted))
+            if len(self._plans) == _MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        return plan
+
+    def _agreed_order(self, named: list[tuple[str, Any]], weighted: bool) -> list[int]:
+        facts = [(p, layout(x) if isinstance(x, mx.array) else type(x).__name__) for p, x in named]
+        order = agree(
+            [*facts, ("the weight argument", "given" if weighted else "not given")],
+            self.group,
+            "[GradientAverager] The ranks differ",
+            "Build and freeze the same model on every rank.",
+        )[:-1]
+        for position in order:
+            path, leaf = named[position]
+            if not isinstance(leaf, mx.array):
+                raise TypeError(
+                    f"[GradientAverager] {path or 'The root'} is {type(leaf).__name__}, but only "
+                    "MLX arrays can be averaged. Leave it out of the tree."
+                )
+        return order
+
+    def _fill(self, leaves: list[mx.array], order: list[int]) -> list[Bucket]:
+        """Plan buckets in the order in which a backward pass completes them: last leaf first."""
+        turns = {position: turn for turn, position in enumerate(reversed(order))}
+        buckets: list[Bucket] = []
+        small: dict[mx.Dtype, list[tuple[int, int]]] = {}
+        for position in turns:
+            dtype = leaves[position].dtype if is_float(leaves[position]) else mx.float32
+            size = leaves[position].size * (self._wire or dtype).size
+            if 4 * size >= self._bucket_size:
+                buckets.append([position])
+            elif size:
+                small.setdefault(dtype, []).append((position, size))
+        for sizes in small.values():
+            buckets += fill_buckets(sizes, self._bucket_size)
+        return sorted(buckets, key=lambda bucket: turns[bucket[-1]])
+
+    def _average(self, weight: mx.array | None, packed: Iterable[mx.array]) -> list[mx.array]:
+        sums = _Sums(self.group, self._stream or streams.communication_stream())
+        scaling = _Equal(self.group.size()) if weight is None else _Weighted(weight, sums)
+        dtypes = []
+        for x in packed:
+            dtypes.append(x.dtype)
+            wire = x.dtype if self._wire is None or x.dtype == mx.complex64 else self._wire
+            sums.start(scaling.before(x, wire))
+        return [scaling.after(total, d) for total, d in zip(sums.wait(), dtypes, strict=True)]
+
+
+class _Sums:
+    """Reductions that start as soon as their input is ready, in one order on every rank."""
+
+    def __init__(self, group: mx.distributed.Group, stream: Any) -> None:
+        self._group, self._stream = group, stream
+        self._started: list[mx.array] = []
+        self._lazy = False
+
+    def start(self, x: mx.array) -> None:
+        if self._lazy and self._started:
+            # mx.depends runs on its input's stream, which must not be the computing one.
+            (x,) = mx.depends([mx.stop_gradient(x, stream=self._stream)], self._started[-1:])
+        self._started.append(mx.distributed.all_sum(x, group=self._group, stream=self._stream))
+        try:
+            if not self._lazy:
+                mx.async_eval(self._started[-1])
+        except ValueError as error:
+            if not is_tracing_error(error):
+                raise
+            self._lazy = True
+
+    def wait(self) -> list[mx.array]:
+        started, self._started = self._started, []
+        if not self._lazy:
+            mx.eval(started)
+        return started
+
+
+class _Equal:
+    """The scaling for ranks that count alike."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        # Dividing by a power of two first loses no bits, and keeps a float16 sum in range.
+        self._headroom = 1 << (size - 1).bit_length()
+
+    def before(self, x: mx.array, wire: mx.Dtype) -> mx.array:
+        return (x * (1 / self._headroom) if mx.float16 in (wire, x.dtype) else x).astype(wire)
+
+    def after(self, total: mx.array, dtype: mx.Dtype) -> mx.array:
+        divisor = self._size / (self._headroom if mx.float16 in (total.dtype, dtype) else 1)
+        return total.astype(dtype) if divisor == 1 else total.astype(dtype) / divisor
+
+
+class _Weighted:
+    """The scaling for ranks that count by their weights."""
+
+    def __init__(self, weight: mx.array, sums: _Sums) -> None:
+        sums.start(weight)
+        (total,) = sums.wait()
+        self._counts = weight != 0
+        self._share = weight / mx.where(total == 0, 1, total)
+
+    def before(self, x: mx.array, wire: mx.Dtype) -> mx.array:
+        share = self._share / 2 if wire == mx.float16 else self._share
+        return mx.where(self._counts, widen(x) * share, 0).astype(wire)
+
+    def after(self, total: mx.array, dtype: mx.Dtype) -> mx.array:
+        if total.dtype != mx.float16:
+            return total.astype(dtype)
+        # Rounding may take a mean of finite values just past the largest float16.
+        mean, largest = widen(total) * 2, mx.finfo(dtype).max
+        return mx.where(mx.isinf(total), mean, mx.clip(mean, -largest, largest)).astype(dtype)
+
+
+def _checked_weight(weight: Any) -> mx.array:
+    if isinstance(weight, mx.array):
+        if weight.size == 1:
+            return weight.astype(mx.float32).reshape(())
+    elif isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf:
+        return mx.array(float(weight))
+    raise ValueError(f"[GradientAverager] weight must be one number of 0 or more: {weight!r}.")

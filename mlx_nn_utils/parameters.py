@@ -1,0 +1,36 @@
+"""Lending a module other parameters for the length of a trace."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from . import trees
+from .handles import alias, node_id
+
+
+@contextmanager
+def lent(model: nn.Module, params: Any) -> Iterator[None]:
+    """Put ``params`` into ``model``, and afterwards give it its own arrays back.
+
+    A parameter that the block itself replaces or writes to keeps its new value.
+    """
+    loans = [(owner, key, owner[key], alias(new)) for owner, key, new in _slots(model, params)]
+    try:
+        model.update(params)
+        yield
+    finally:
+        for owner, key, own, loan in loans:
+            with suppress(LookupError):
+                if isinstance(owner[key], mx.array) and node_id(owner[key]) == node_id(loan):
+                    owner[key] = own
+
+
+def _slots(owner: Any, params: Any) -> Iterator[tuple[Any, Any, mx.array]]:
+    for key, value in trees.children(params):
+        if isinstance(value, mx.array):
+            yield owner, key, value
+        else:
+            yield from _slots(owner[key], value)

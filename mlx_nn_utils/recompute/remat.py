@@ -1,0 +1,142 @@
+"""The public faces of recomputation: around a function, and inside a module."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import mlx.nn as nn
+
+from .. import trees
+from ..policies import (
+    Policy,
+    everything_saveable,
+    nothing_saveable,
+    require_matches,
+    require_policy,
+)
+from .hooks import RECOMPUTE, set_hook
+from .keeping import run_keeping
+from .recording import Recording
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def remat(
+    fn: Callable[_Args, _Result],
+    *,
+    params: Any = None,
+    policy: Policy = nothing_saveable,
+    enabled: bool = True,
+) -> Callable[_Args, _Result]:
+    """Make ``fn`` drop its activations and compute them again in the backward pass.
+
+    Nothing else changes. Outputs, gradients, buffers, random draws and the objects that ``fn``
+    writes to are those of the plain call.
+
+    Args:
+        fn: A function or a module.
+        params: A module, or a list or dict of modules and arrays, that ``fn`` reads without
+            taking it as an argument. Whatever its closure, attributes and globals reach is found
+            without this. The keys of a dict start the paths that ``policy`` sees.
+        policy: Which submodule outputs to keep; see :mod:`mlx_nn_utils.policies`.
+        enabled: False gives ``fn`` itself.
+
+    Example:
+        >>> import mlx.core as mx
+        >>> mx.grad(lambda w: remat(lambda x: x * w)(mx.array(3.0)))(mx.array(2.0)).item()
+        3.0
+    """
+    if not callable(fn):
+        raise TypeError(f"[remat] Expected a function or a callable module, but got {fn!r}.")
+    require_policy(policy)
+    if not enabled:
+        return fn
+    if params is None and isinstance(fn, nn.Module):
+        require_matches(policy, submodule_paths(fn))
+    elif isinstance(params, nn.Module):
+        require_matches(policy, submodule_paths(params))
+
+    @wraps(fn, updated=())
+    def recomputed(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        result: _Result = _call(fn, args, kwargs, params, policy)
+        return result
+
+    return recomputed
+
+
+def checkpoint_inplace(
+    module: _Module, *, policy: Policy = nothing_saveable, enabled: bool = True
+) -> _Module:
+    """Make every call of this one module go through :func:`remat`.
+
+    Its parameter names, attributes, ``isinstance``, copies and saved weights stay the same, and
+    other instances of its class are not affected. A second call only replaces the policy.
+
+    Args:
+        module: The module to change.
+        policy: Which submodule outputs to keep.
+        enabled: False undoes it.
+
+    Returns:
+        ``module``.
+
+    Example:
+        >>> model = nn.TransformerEncoder(num_layers=2, dims=8, num_heads=2)
+        >>> for layer in model.layers:
+        ...     _ = checkpoint_inplace(layer)
+    """
+    if not isinstance(module, nn.Module) or not callable(module):
+        raise TypeError(
+            f"[checkpoint_inplace] Expected a module with __call__, but got {type(module).__name__}"
+            ". Call it on each layer of a list, and use remat for a function."
+        )
+    require_policy(policy)
+    if enabled:
+        require_matches(policy, submodule_paths(module))
+    set_hook(module, RECOMPUTE, RecomputeHook(policy) if enabled else None)
+    return module
+
+
+@dataclass(frozen=True)
+class RecomputeHook:
+    """The hook that recomputes a module's calls."""
+
+    policy: Policy
+
+    def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return _call(call, args, kwargs, None, self.policy)
+
+
+def submodule_paths(module: nn.Module) -> list[str]:
+    """List the paths that a policy sees in ``module``."""
+    return [path for path, _ in module.named_modules() if path]
+
+
+def _call(fn: Any, args: Any, kwargs: Any, params: Any, policy: Policy) -> Any:
+    if policy is everything_saveable:
+        return fn(*args, **kwargs)
+    recording = Recording(fn, args, kwargs, params)
+    if policy is nothing_saveable:
+        return run_keeping(recording, [])
+    named = list(_submodules(recording, fn, params))
+    require_matches(policy, {path for path, _ in named})
+    chosen = {id(m): m for path, m in named if callable(m) and policy(path, m)}
+    return run_keeping(recording, list(chosen.values()))
+
+
+def _submodules(recording: Recording, fn: Any, params: Any) -> Iterator[tuple[str, nn.Module]]:
+    """Name the modules that a call can reach, each from the outermost module that holds it."""
+    own = params if isinstance(params, nn.Module) else getattr(fn, "__self__", fn)
+    roots = list(trees.named_leaves(params)) if type(params) is dict else []
+    roots += [("", own), *(("", entry.obj) for entry in recording.snapshot.entries)]
+    seen: set[int] = set()
+    for prefix, root in roots:
+        if not isinstance(root, nn.Module) or id(root) in seen:
+            continue
+        for path, module in root.named_modules():
+            seen.add(id(module))
+            if module is not own or prefix:
+                yield (trees.join(prefix, path) if path else prefix), module

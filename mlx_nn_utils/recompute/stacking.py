@@ -1,0 +1,117 @@
+"""Folding like modules into one module of the same class."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import trees
+from ..state.fingerprint import fingerprint
+from ..state.snapshot import Snapshot
+from .hooks import KEEP, RECOMPUTE, plain_class, set_hook
+
+
+class Fold:
+    """Copies the first of some like modules, with ``combine(arrays)`` in place of each array.
+
+    Unlike ``copy.deepcopy`` it shares plain attributes, so compiled activations are no obstacle.
+
+    Args:
+        combine: Makes one array from the arrays that the modules hold in one place.
+        into: Modules to fill instead of new ones, by the id of the first module's submodules.
+
+    Attributes:
+        made: For the id of each module and array in the first module, it and its copy.
+    """
+
+    def __init__(
+        self,
+        combine: Callable[[list[mx.array]], mx.array],
+        into: dict[int, nn.Module] | None = None,
+    ) -> None:
+        self._combine = combine
+        self._into = into or {}
+        self._filled: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
+        self.made: dict[int, tuple[list[Any], Any]] = {}
+
+    def __call__(self, layers: list[nn.Module]) -> nn.Module:
+        """Fold ``layers``; raise ValueError at their first difference, with nothing changed."""
+        folded: nn.Module = self._fold(layers, "")
+        for module, items, attributes in self._filled:
+            for store, contents in ((module, items), (vars(module), attributes)):
+                dict.clear(store)
+                dict.update(store, contents)
+            set_hook(module, KEEP, None)
+        return folded
+
+    def _fold(self, values: list[Any], path: str) -> Any:
+        first = values[0]
+        for i, other in enumerate(values[1:], 1):
+            if not _alike(first, other):
+                raise _difference(i, path, f"{_show(other)} against {_show(first)}")
+        if isinstance(first, (mx.array, nn.Module)):
+            return self._fold_once(values, path)
+        if trees.is_branch(first):
+            keys = [key for key, _ in trees.children(first)]
+            folded = [self._fold([v[key] for v in values], trees.join(path, key)) for key in keys]
+            return trees.with_children(first, folded)
+        return set(first) if type(first) is set else first
+
+    def _fold_once(self, values: list[Any], path: str) -> Any:
+        """Keep what is tied within a layer tied."""
+        key = id(values[0])
+        if key not in self.made:
+            is_array = isinstance(values[0], mx.array)
+            self.made[key] = values, self._combine(values) if is_array else self._new(values[0])
+            if not is_array:
+                items = self._fold([dict(module) for module in values], path)
+                attributes = self._fold([_attributes(module, path) for module in values], path)
+                self._filled.append((self.made[key][1], items, attributes))
+        earlier, folded = self.made[key]
+        for i, (value, before) in enumerate(zip(values, earlier, strict=True)):
+            if value is not before:
+                raise _difference(i, path, "a value of its own against a tied one")
+        return folded
+
+    def _new(self, module: nn.Module) -> Any:
+        cls = plain_class(module)
+        return self._into[id(module)] if id(module) in self._into else cls.__new__(cls)
+
+
+def _attributes(module: nn.Module, path: str) -> dict[str, Any]:
+    dropped = (KEEP,) if path else (KEEP, RECOMPUTE)
+    return {name: value for name, value in vars(module).items() if name not in dropped}
+
+
+def _alike(first: Any, other: Any) -> bool:
+    if first is other:
+        return True
+    if isinstance(first, (mx.array, nn.Module)) or trees.is_branch(first):
+        return _show(first) == _show(other)
+    if type(first) is not type(other):
+        return False
+    if isinstance(first, (set, str, int, float)):
+        return bool(first == other)
+    one, two = Snapshot(first), Snapshot(other)
+    same_arrays = list(map(id, one.arrays)) == list(map(id, two.arrays))
+    return same_arrays and fingerprint(one) == fingerprint(two)
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, mx.array):
+        return f"an array of shape {value.shape} and dtype {value.dtype}"
+    if isinstance(value, nn.Module):
+        return f"a {type(value).__module__}.{type(value).__qualname__}"
+    if isinstance(value, dict):
+        return f"the members {sorted(map(str, value))}"
+    return f"a {type(value).__name__} of {len(value)}" if trees.is_branch(value) else repr(value)
+
+
+def _difference(layer: int, path: str, what: str) -> ValueError:
+    place = path.replace("_no_grad", "(frozen keys)").replace("_training", "training")
+    return ValueError(
+        f"[ScannedModule] Layer {layer} differs from layer 0{f' at {place}' if path else ''}: "
+        f"{what}. Only the values in arrays may differ. Stack each run of like layers on its own, "
+        "or use checkpoint_inplace."
+    )

@@ -1,0 +1,1 @@
+"""Capturing the Python state that a function can reach, and putting it back."""

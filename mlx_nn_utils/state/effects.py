@@ -1,0 +1,111 @@
+"""What a call did to a snapshot's state, in a form that can be done again to a like state."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from .. import trees
+from ..handles import alias, overwrite, random_key, set_random_key
+from .kinds import kind_of
+from .snapshot import Snapshot, walk
+
+_Maker = Callable[[list[Any], list[mx.array]], Any]
+"""Makes one object from the objects so far and the call's output arrays."""
+
+
+class Effects:
+    """The result and the writes of a call that began at ``before``.
+
+    Objects are named by position: those of the snapshot, then those that the call made.
+
+    Attributes:
+        repeatable: False if the call made an object that cannot be made again, or drew from one
+            of Python's random generators. Such effects may be applied only once.
+    """
+
+    def __init__(self, before: Snapshot, result: Any, outputs: list[mx.array]) -> None:
+        """Read the effects, and add the arrays that they need to ``outputs``."""
+        self.repeatable = True
+        self._makers: list[_Maker] = []
+        self._writes: list[tuple[int, list[int]]] = []
+        reader = _Reader(self, before, outputs)
+        self._key = reader.output(random_key())
+        self._moves = [(i, reader.output(before.arrays[i])) for i in before.moved()]
+        for entry, contents in before.changes():
+            if entry.kind.generator:
+                self.repeatable = False
+            else:
+                position = before.positions[id(entry.obj)] - len(before.arrays)
+                self._writes.append((position, [reader.place(x) for x in contents]))
+        self._result = reader.place(result)
+
+    def add(self, maker: _Maker) -> int:
+        """Note how to make one more object, and give the number noted before it."""
+        self._makers.append(maker)
+        return len(self._makers) - 1
+
+    def apply(self, state: Snapshot, outputs: list[mx.array]) -> Any:
+        """Make the writes to ``state``, with these values for the arrays, and give the result."""
+        objects = list(state.objects)
+        for maker in self._makers:
+            objects.append(maker(objects, outputs))
+        for position, contents in self._writes:
+            state.entries[position].write([objects[i] for i in contents])
+        for position, output in self._moves:
+            overwrite(state.arrays[position], outputs[output])
+        set_random_key(outputs[self._key])
+        return objects[self._result]
+
+
+class _Reader:
+    """Gives each object that a call left behind a position, and a maker if it is new."""
+
+    def __init__(self, effects: Effects, before: Snapshot, outputs: list[mx.array]) -> None:
+        self._effects, self._before, self._outputs = effects, before, outputs
+        self._positions = dict(before.positions)
+        self._seen: list[Any] = []
+
+    def output(self, array: mx.array) -> int:
+        self._outputs.append(alias(array))
+        return len(self._outputs) - 1
+
+    def place(self, obj: Any) -> int:
+        if id(obj) not in self._positions:
+            self._seen.append(obj)
+            maker = self._maker(obj)
+            self._positions[id(obj)] = len(self._before.objects) + self._effects.add(maker)
+        return self._positions[id(obj)]
+
+    def _maker(self, obj: Any) -> _Maker:
+        if isinstance(obj, mx.array):
+            return partial(_output, self.output(obj))
+        if type(obj) in (dict, list) or isinstance(obj, tuple):
+            values = [self.place(child) for _, child in trees.children(obj)]
+            return partial(_branch, trees.with_children(obj, [None] * len(values)), values)
+        if type(obj) is set:
+            return partial(_set, [self.place(member) for member in obj])
+        if kind_of(obj) is None:
+            return partial(_itself, obj, [])
+        self._effects.repeatable = False
+        inside = walk([obj], {id(entry.obj) for entry in self._before.entries})[1]
+        return partial(_itself, obj, [(array, self.output(array)) for array in inside])
+
+
+def _output(index: int, _: list[Any], outputs: list[mx.array]) -> mx.array:
+    return outputs[index]
+
+
+def _branch(outline: Any, positions: list[int], objects: list[Any], _: Any) -> Any:
+    return trees.with_children(outline, [objects[i] for i in positions])
+
+
+def _set(positions: list[int], objects: list[Any], _: Any) -> set[Any]:
+    return {objects[i] for i in positions}
+
+
+def _itself(obj: Any, arrays: list[tuple[mx.array, int]], _: Any, outputs: list[mx.array]) -> Any:
+    for array, index in arrays:
+        overwrite(array, outputs[index])
+    return obj

@@ -1,0 +1,61 @@
+"""Clipping the gradients and applying the optimizer."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.optimizers import Optimizer
+
+from .. import trees
+from ..precision import widen
+from .weights import Weights, spread, trainable_weights
+
+_SHARDED = (
+    *(nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear),
+    *(nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear),
+)
+
+
+def sharded_layers(model: nn.Module) -> list[tuple[str, Any]]:
+    """List the layers of which each rank holds another part, with their paths."""
+    return [(path, m) for path, m in model.named_modules() if isinstance(m, _SHARDED)]
+
+
+def gradient_norm(gradients: Weights, model: nn.Module, sharded: list[tuple[str, Any]]) -> mx.array:
+    """Give the norm of all gradients in float32, with the same bits on every rank."""
+    parts = {
+        id(array)
+        for _, layer in sharded
+        for name, array in layer.items()
+        if name != "bias" or isinstance(layer, _SHARDED[:2])
+    }
+    split = (
+        {n for n, array in trainable_weights(model).items() if id(array) in parts}
+        if parts
+        else set()
+    )
+    squares = _sum_of_squares([gradients[name] for name in sorted(gradients.keys() - split)])
+    if split:
+        own_part = _sum_of_squares([gradients[name] for name in sorted(split)])
+        squares += mx.distributed.all_sum(own_part, group=sharded[0][1].group)
+    return mx.sqrt(squares)
+
+
+def _sum_of_squares(arrays: list[mx.array]) -> mx.array:
+    rows = [widen(mx.abs(x) if x.dtype == mx.complex64 else x).reshape(-1) for x in arrays]
+    return mx.stack([mx.array(0.0), *(row.square().sum().astype(mx.float32) for row in rows)]).sum()
+
+
+def apply_gradients(
+    model: nn.Module, optimizer: Optimizer, gradients: Weights, scale: mx.array | None
+) -> None:
+    """Update the model with ``gradients`` times ``scale``, and keep tied weights tied."""
+    weights = trainable_weights(model)
+    params = model.parameters()
+    scaled = {
+        name: (g if scale is None else g * scale).astype(weights[name].dtype)
+        for name, g in gradients.items()
+    }
+    optimizer.update(model, spread(model.trainable_parameters(), weights, scaled))
+    updated = dict(trees.named_leaves(model.parameters()))
+    model.update(spread(params, weights, updated))

@@ -1,0 +1,99 @@
+"""Comparisons and small models that several test files use."""
+
+import io
+import itertools
+import re
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+
+def as_numpy(value):
+    if isinstance(value, mx.array):
+        return np.array(value.astype(mx.float32) if value.dtype == mx.bfloat16 else value)
+    return np.asarray(value)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Compare two trees: names, dtypes, shapes and finite values."""
+    actual, expected = dict(tree_flatten(actual)), dict(tree_flatten(expected))
+    assert actual.keys() == expected.keys()
+    for name, want in expected.items():
+        got = actual[name]
+        if not isinstance(want, (mx.array, np.ndarray, float)):
+            assert got == want, name
+            continue
+        if isinstance(want, mx.array):
+            assert got.dtype == want.dtype, name
+        got, want = as_numpy(got), as_numpy(want)
+        assert got.shape == want.shape, name
+        assert np.isfinite(want).all(), name
+        if want.dtype.kind in "iub":
+            np.testing.assert_array_equal(got, want, name)
+        else:
+            scale = max(float(np.abs(want).max(initial=0)), 0.1)
+            np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale, err_msg=name)
+
+
+def assert_unchanged_by(wrap, scenario, tolerance=1e-5, plain=lambda fn: fn):
+    """Run ``scenario(wrap)`` and ``scenario(plain)`` from one seed; compare the next draw too."""
+    results = []
+    for candidate in (wrap, plain):
+        mx.random.seed(1)
+        results.append([scenario(candidate), mx.random.uniform(shape=(2,))])
+    assert_close(*results, tolerance)
+    return results[0][0]
+
+
+def loss_and_state(model, loss, *args, compiled=False):
+    """Give the loss, the gradients and the model's arrays after one backward pass."""
+    step = nn.value_and_grad(model, loss)
+    if compiled:
+        state = [model.state, mx.random.state]
+        step = mx.compile(step, inputs=state, outputs=state)
+    return step(*args), model.parameters()
+
+
+def count_operations(tree, pattern):
+    """Count the operations that evaluating ``tree`` would run, by a pattern for their names."""
+    dot = io.StringIO()
+    mx.export_to_dot(dot, *[leaf for _, leaf in tree_flatten(tree)])
+    return len(re.findall(rf'label ="(?:{pattern})"', dot.getvalue()))
+
+
+def peak_memory(build):
+    """Give the bytes that evaluating ``build()`` needs beyond what is resident."""
+    mx.synchronize()
+    mx.reset_peak_memory()
+    resident = mx.get_active_memory()
+    mx.eval(build())
+    return mx.get_peak_memory() - resident
+
+
+class Tally:
+    """Counts runs where no snapshot can wind the count back."""
+
+    def __init__(self):
+        self._runs, self._reads = itertools.count(), itertools.count()
+
+    def tick(self):
+        next(self._runs)
+
+    def read(self):
+        return next(self._runs) - next(self._reads)
+
+
+class Block(nn.Module):
+    """A residual block with dropout and, if asked, batch statistics."""
+
+    def __init__(self, width=8, dropout=0.2, batch_norm=False):
+        super().__init__()
+        self.norm = nn.BatchNorm(width) if batch_norm else nn.LayerNorm(width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.Tanh(), nn.Dropout(dropout), nn.Linear(2 * width, width)
+        )
+
+    def __call__(self, x, scale=1.0):
+        return x + scale * self.mlp(self.norm(x))
