@@ -9,7 +9,7 @@ import mlx.core as mx
 from . import trees
 from .handles import alias, node_id
 from .precision import is_float, total
-from .recompute.nodes import Arrays, after, finished, first, pull_back
+from .recompute.nodes import Arrays, after, first, pull_back, released
 from .recompute.recording import Recording
 from .recompute.tape import Call, connect, connect_handles
 
@@ -63,12 +63,12 @@ class CutPoint:
         """
         args = (trees.map_leaves(alias, self._x),)
         recording = Recording(partial(_scalar_loss, loss_fn), args, {}, params)
-        token = finished(self._heads[-1].outputs) if self._heads else None
+        token = released(self._heads[-1].outputs) if self._heads else None
         loss, handles = recording.run(token=token)
         head = Call(recording.replay, recording.inputs, recording.outputs)
         if len(head.outputs) > 1:
             connect_handles([head], handles)
-        self._last_gradient = self._gradient_at_cut(head, finished([loss, *self._last_gradient]))
+        self._last_gradient = self._gradient_at_cut(head, released([loss, *self._last_gradient]))
         self._heads.append(head)
         return trees.with_leaves(self._x, map(alias, self._last_gradient))
 

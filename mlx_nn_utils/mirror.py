@@ -142,7 +142,7 @@ def _average(tree: Any, group: Any, limit: int | None, wire: mx.Dtype | None, st
     if not leaves:
         return tree
     buckets = _plan(leaves, limit, wire)
-    return trees.with_leaves(tree, reduce_buckets(leaves, buckets, partial(map, average)))
+    return trees.with_leaves(tree, reduce_buckets(leaves, buckets, average))
 
 
 def _array(leaf: Any) -> mx.array:

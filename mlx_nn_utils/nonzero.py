@@ -1,6 +1,7 @@
 """Statistics over the non-zero entries, for gradients of losses that each touch a part."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -57,7 +58,7 @@ def nonzero_scale(gradients: mx.array | Sequence[mx.array], axis: _Axis = None) 
 def _prepared(gradients: mx.array | Sequence[mx.array], who: str) -> tuple[mx.array, mx.Dtype]:
     """Give one array in at least float32, and the dtype of the result."""
     if not isinstance(gradients, mx.array):
-        parts = gradients if isinstance(gradients, (list, tuple)) else [gradients]
+        parts: Any = gradients if isinstance(gradients, (list, tuple)) else [gradients]
         found = [p.shape if isinstance(p, mx.array) else type(p).__name__ for p in parts]
         if len(set(found)) != 1 or isinstance(found[0], str):
             raise ValueError(

@@ -67,7 +67,7 @@ def save_only_these_names(*paths: str) -> Policy:
     return _Names(paths)
 
 
-def require_policy(policy: Policy) -> None:
+def require_policy(policy: object) -> None:
     """Raise unless ``policy`` can be one."""
     if not callable(policy) or policy is save_only_these_names:
         raise TypeError(

@@ -7,6 +7,9 @@ import mlx.core as mx
 
 from . import trees
 
+_MAX_WAYS = 10
+"""Beyond this ``mx.split`` slices, and each piece gets a gradient of the whole array's size."""
+
 
 def count_rows(tree: Any, who: str) -> int:
     """Give the length that the arrays of ``tree`` share along their first axis.
@@ -14,7 +17,7 @@ def count_rows(tree: Any, who: str) -> int:
     Raises:
         ValueError: If they have none. The message starts with ``who``.
     """
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for path, leaf in trees.named_leaves(tree):
         if _has_rows(leaf):
             shapes[path] = leaf.shape
@@ -34,12 +37,22 @@ def count_rows(tree: Any, who: str) -> int:
 
 def split_rows(tree: Any, starts: Sequence[int]) -> list[Any]:
     """Cut ``tree`` before each of ``starts``. Scalars and other leaves go into every piece."""
-    # Indexing instead would give each piece a gradient of the whole array's size.
     columns = [
-        mx.split(leaf, list(starts)) if starts and _has_rows(leaf) else [leaf] * (len(starts) + 1)
+        _split(leaf, starts) if _has_rows(leaf) else [leaf] * (len(starts) + 1)
         for leaf in trees.leaves(tree)
     ]
     return [trees.with_leaves(tree, piece) for piece in zip(*columns, strict=True)]
+
+
+def _split(array: mx.array, starts: Sequence[int]) -> list[mx.array]:
+    if len(starts) < _MAX_WAYS:
+        return list(mx.split(array, list(starts))) if starts else [array]
+    width = len(starts) // _MAX_WAYS + 1
+    outer = list(starts[width - 1 :: width])
+    pieces = []
+    for i, (part, offset) in enumerate(zip(mx.split(array, outer), [0, *outer], strict=True)):
+        pieces += _split(part, [s - offset for s in starts[i * width : (i + 1) * width - 1]])
+    return pieces
 
 
 def unstack(array: mx.array) -> list[mx.array]:

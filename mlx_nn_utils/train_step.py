@@ -3,8 +3,8 @@
 import math
 import numbers
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +24,7 @@ from .training.blocks import repeated_blocks, require_paths
 from .training.compiled import Compiled
 from .training.gradients import Means, accumulate, differentiate
 from .training.replicas import Replicas, batch_norms
-from .training.update import apply_gradients, gradient_norm, sharded_layers
+from .training.update import apply_gradients, evaluate_update, gradient_norm, sharded_layers
 from .training.weights import Ties
 
 
@@ -129,26 +129,23 @@ class _TrainStep(Opaque):
         if self._replicas:
             self._replicas.require_same_weights()
         result = self._step_or_restore(trees.map_leaves(_from_numpy, batch))
-        # The snapshot is gone by now, so the update can reuse the old weights' memory.
-        mx.eval(self._model.state, self._optimizer.state)
+        # Only now that the snapshots are gone can the old weights be freed as the new ones come.
+        evaluate_update(self._model, self._optimizer)
         if self._replicas:
             self._replicas.note_agreed()
         return result
 
     def _step_or_restore(self, batch: tuple[Any, ...]) -> StepResult:
-        before = Snapshot(self._model, self._optimizer)
-        try:
+        with _restoring(self._model) as before:
             means, weight = self._means(batch)
+            # Evaluated together with the norm, the backward pass would hold more activations.
+            mx.eval(means, self._model.state, random_key())
             norm = gradient_norm(means.gradients, self._model, self._sharded)
-            mx.eval(means, norm, self._model.state, random_key())
-            skipped = weight == 0 or not math.isfinite(float(norm))
+            skipped = not math.isfinite(float(norm)) or weight == 0
             if skipped:
                 before.restore()
             else:
                 self._apply(means, float(norm))
-        except BaseException:
-            before.restore()
-            raise
         return StepResult(means.loss, mx.array(weight), norm, means.metrics, skipped)
 
     def _means(self, batch: tuple[Any, ...]) -> tuple[Means, float]:
@@ -164,12 +161,27 @@ class _TrainStep(Opaque):
 
     def _apply(self, means: Means, norm: float) -> None:
         # An optimizer makes state by itself only once, not for weights that are unfrozen later.
-        if not self._initialised.issuperset(means.gradients):
-            self._optimizer.init(self._model.trainable_parameters())
+        is_new = not self._initialised.issuperset(means.gradients)
+        # A compiled call changes nothing unless it succeeds.
+        at_risk = is_new or not isinstance(self._update, Compiled)
         limit = self._max_grad_norm
         scale = None if limit is None else mx.array(limit / norm if norm > limit else 1.0)
-        self._update(means.gradients, scale)
+        with _restoring(self._optimizer if at_risk else None):
+            if is_new:
+                self._optimizer.init(self._model.trainable_parameters())
+            self._update(means.gradients, scale)
         self._initialised = set(means.gradients)
+
+
+@contextmanager
+def _restoring(root: Any) -> Iterator[Snapshot]:
+    """Put all that ``root`` reaches back if the block raises."""
+    before = Snapshot(root)
+    try:
+        yield before
+    except BaseException:
+        before.restore()
+        raise
 
 
 def _from_numpy(leaf: Any) -> Any:

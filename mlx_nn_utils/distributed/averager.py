@@ -1,24 +1,26 @@
 """The tuned way to average gradients."""
 
-import math
-import numbers
-from collections.abc import Hashable, Iterable
-from functools import partial
+from collections.abc import Hashable
 from typing import Any
 
 import mlx.core as mx
 
 from .. import trees
 from ..handles import is_tracing_error
-from ..precision import is_float, widen
+from ..precision import is_float
 from ..rows import require_count
 from ..state.kinds import Opaque
 from . import streams
 from .agreement import agree, layout
 from .buckets import Bucket, fill_buckets, reduce_buckets
+from .scaling import Equal, Weight, Weighted, checked_weight
 
 _WIRES = (None, mx.float16, mx.bfloat16, mx.float32)
 _MAX_PLANS = 8
+
+
+class Donated(dict[str, mx.array]):
+    """Gradients that an averager may take out of this dict, so as to reduce them in place."""
 
 
 class GradientAverager(Opaque):
@@ -48,7 +50,7 @@ class GradientAverager(Opaque):
         self,
         group: mx.distributed.Group | None = None,
         *,
-        bucket_size: int = 4 * 1024**2,
+        bucket_size: int = 32 * 1024**2,
         communication_type: mx.Dtype | None = None,
         communication_stream: mx.Stream | mx.Device | None = None,
     ) -> None:
@@ -68,7 +70,7 @@ class GradientAverager(Opaque):
         self._stream = communication_stream
         self._plans: dict[Hashable, list[Bucket]] = {}
 
-    def __call__(self, gradients: Any, weight: float | mx.array | None = None) -> Any:
+    def __call__(self, gradients: Any, weight: Weight | None = None) -> Any:
         """Give the mean of ``gradients`` over the ranks, in the same structure.
 
         Args:
@@ -77,14 +79,30 @@ class GradientAverager(Opaque):
                 or on none. A rank of weight 0 adds nothing, not even a NaN.
         """
         if weight is not None:
-            weight = _checked_weight(weight)
+            weight = checked_weight(weight)
         if self.group.size() == 1:
             return gradients
+        sums = _Sums(self.group, self._stream or streams.communication_stream())
+        means = trees.with_leaves(gradients, self._means(gradients, weight, sums))
+        if isinstance(gradients, Donated):
+            gradients.clear()
+        sums.run()
+        return means
+
+    def _means(self, gradients: Any, weight: Weight | None, sums: "_Sums") -> list[mx.array]:
         named = list(trees.named_leaves(gradients))
         buckets = self._plan(named, weight is not None)
+        scaling: Equal | Weighted = Equal(self.group.size())
+        if weight is not None:
+            scaling = Weighted(weight, sums.add(mx.array(weight)))
+            sums.run()
+
+        def mean(x: mx.array) -> mx.array:
+            wire = x.dtype if self._wire is None or x.dtype == mx.complex64 else self._wire
+            return scaling.after(sums.add(scaling.before(x, wire)), x.dtype)
+
         leaves = [x if is_float(x) else x.astype(mx.float32) for _, x in named]
-        reduce = partial(self._average, weight)
-        return trees.with_leaves(gradients, reduce_buckets(leaves, buckets, reduce))
+        return reduce_buckets(leaves, buckets, mean)
 
     def _plan(self, named: list[tuple[str, Any]], weighted: bool) -> list[Bucket]:
         key = (
@@ -132,86 +150,30 @@ class GradientAverager(Opaque):
             buckets += fill_buckets(sizes, self._bucket_size)
         return sorted(buckets, key=lambda bucket: turns[bucket[-1]])
 
-    def _average(self, weight: mx.array | None, packed: Iterable[mx.array]) -> list[mx.array]:
-        sums = _Sums(self.group, self._stream or streams.communication_stream())
-        scaling = _Equal(self.group.size()) if weight is None else _Weighted(weight, sums)
-        dtypes = []
-        for x in packed:
-            dtypes.append(x.dtype)
-            wire = x.dtype if self._wire is None or x.dtype == mx.complex64 else self._wire
-            sums.start(scaling.before(x, wire))
-        return [scaling.after(total, d) for total, d in zip(sums.wait(), dtypes, strict=True)]
-
 
 class _Sums:
-    """Reductions that start as soon as their input is ready, in one order on every rank."""
+    """Reductions that run in one order on every rank, each as soon as its input is ready."""
 
     def __init__(self, group: mx.distributed.Group, stream: Any) -> None:
         self._group, self._stream = group, stream
-        self._started: list[mx.array] = []
-        self._lazy = False
+        self._pending: list[mx.array] = []
 
-    def start(self, x: mx.array) -> None:
-        if self._lazy and self._started:
+    def add(self, x: mx.array) -> mx.array:
+        if self._pending:
             # mx.depends runs on its input's stream, which must not be the computing one.
-            (x,) = mx.depends([mx.stop_gradient(x, stream=self._stream)], self._started[-1:])
-        self._started.append(mx.distributed.all_sum(x, group=self._group, stream=self._stream))
+            (x,) = mx.depends([mx.stop_gradient(x, stream=self._stream)], self._pending[-1:])
+        self._pending.append(mx.distributed.all_sum(x, group=self._group, stream=self._stream))
+        return self._pending[-1]
+
+    def run(self) -> None:
+        """Evaluate the sums, unless a transform is tracing them."""
         try:
-            if not self._lazy:
-                mx.async_eval(self._started[-1])
+            # One evaluation of all would leave each reduction until as late as it can.
+            for total in self._pending[:-1]:
+                mx.async_eval(total)
+            mx.eval(self._pending)
         except ValueError as error:
             if not is_tracing_error(error):
                 raise
-            self._lazy = True
-
-    def wait(self) -> list[mx.array]:
-        started, self._started = self._started, []
-        if not self._lazy:
-            mx.eval(started)
-        return started
-
-
-class _Equal:
-    """The scaling for ranks that count alike."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        # Dividing by a power of two first loses no bits, and keeps a float16 sum in range.
-        self._headroom = 1 << (size - 1).bit_length()
-
-    def before(self, x: mx.array, wire: mx.Dtype) -> mx.array:
-        return (x * (1 / self._headroom) if mx.float16 in (wire, x.dtype) else x).astype(wire)
-
-    def after(self, total: mx.array, dtype: mx.Dtype) -> mx.array:
-        divisor = self._size / (self._headroom if mx.float16 in (total.dtype, dtype) else 1)
-        return total.astype(dtype) if divisor == 1 else total.astype(dtype) / divisor
-
-
-class _Weighted:
-    """The scaling for ranks that count by their weights."""
-
-    def __init__(self, weight: mx.array, sums: _Sums) -> None:
-        sums.start(weight)
-        (total,) = sums.wait()
-        self._counts = weight != 0
-        self._share = weight / mx.where(total == 0, 1, total)
-
-    def before(self, x: mx.array, wire: mx.Dtype) -> mx.array:
-        share = self._share / 2 if wire == mx.float16 else self._share
-        return mx.where(self._counts, widen(x) * share, 0).astype(wire)
-
-    def after(self, total: mx.array, dtype: mx.Dtype) -> mx.array:
-        if total.dtype != mx.float16:
-            return total.astype(dtype)
-        # Rounding may take a mean of finite values just past the largest float16.
-        mean, largest = widen(total) * 2, mx.finfo(dtype).max
-        return mx.where(mx.isinf(total), mean, mx.clip(mean, -largest, largest)).astype(dtype)
-
-
-def _checked_weight(weight: Any) -> mx.array:
-    if isinstance(weight, mx.array):
-        if weight.size == 1:
-            return weight.astype(mx.float32).reshape(())
-    elif isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf:
-        return mx.array(float(weight))
-    raise ValueError(f"[GradientAverager] weight must be one number of 0 or more: {weight!r}.")
+        else:
+            self._pending.clear()

@@ -23,24 +23,20 @@ def fill_buckets(sizes: Iterable[tuple[int, int]], limit: float) -> list[Bucket]
 
 
 def reduce_buckets(
-    leaves: Sequence[mx.array],
-    buckets: Sequence[Bucket],
-    reduce: Callable[[Iterable[mx.array]], Iterable[mx.array]],
+    leaves: Sequence[mx.array], buckets: Sequence[Bucket], reduce: Callable[[mx.array], mx.array]
 ) -> list[mx.array]:
-    """Pack each bucket, pass all of them through ``reduce``, and unpack them in leaf order.
+    """Pack, reduce and unpack each bucket, and give the results in leaf order.
 
     A bucket of one leaf is that leaf, not a copy of it.
     """
-    packed = (
-        leaves[bucket[0]] if len(bucket) == 1 else mx.concatenate([leaves[i] for i in bucket], None)
-        for bucket in buckets
-    )
     results = list(leaves)
-    for bucket, reduced in zip(buckets, reduce(packed), strict=True):
-        if len(bucket) == 1:
-            results[bucket[0]] = reduced
+    for bucket in buckets:
+        members = [leaves[i] for i in bucket]
+        if len(members) == 1:
+            results[bucket[0]] = reduce(members[0])
             continue
-        ends = list(accumulate(leaves[i].size for i in bucket))
-        for i, part in zip(bucket, mx.split(reduced, ends[:-1]), strict=True):
+        ends = list(accumulate(member.size for member in members))
+        parts = mx.split(reduce(mx.concatenate(members, axis=None)), ends[:-1])
+        for i, part in zip(bucket, parts, strict=True):
             results[i] = part.reshape(leaves[i].shape)
     return results

@@ -27,7 +27,7 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
 @cache
 def _hooked_class(plain: Any) -> Any:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = super(hooked, self).__call__
+        call = super(subclass, self).__call__
         for name in (RECOMPUTE, KEEP):
             if (hook := vars(self).get(name)) is not None:
                 call = partial(hook, call)
@@ -35,12 +35,12 @@ def _hooked_class(plain: Any) -> Any:
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         # Pickle finds a class by its name, which leads to the plain one.
-        return _new_hooked, (plain,), *super(hooked, self).__reduce_ex__(max(protocol, 2))[2:]
+        return _new_hooked, (plain,), *super(subclass, self).__reduce_ex__(max(protocol, 2))[2:]
 
     members = {"__call__": __call__, "__reduce_ex__": __reduce_ex__, "_plain_class": plain}
     names = {name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")}
-    hooked: Any = type(plain)(plain.__name__, (plain,), {**members, **names, "__slots__": ()})
-    return hooked
+    subclass: Any = type(plain)(plain.__name__, (plain,), {**members, **names, "__slots__": ()})
+    return subclass
 
 
 def _new_hooked(plain: Any) -> Any:

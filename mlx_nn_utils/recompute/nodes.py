@@ -69,6 +69,18 @@ def finished(arrays: Iterable[mx.array]) -> mx.array:
     return _wait([mx.array(0.0), *map(mx.stop_gradient, arrays)])[0]
 
 
+def released(arrays: Iterable[mx.array]) -> mx.array:
+    """Make a token like :func:`finished`, by which the memory that made ``arrays`` is free too.
+
+    The CPU backend allocates for up to 110 operations before it waits for the first of them to
+    run. That many idle operations fill its queue, where the next chunk's buffers would.
+    """
+    token = finished(arrays)
+    for _ in range(55 if mx.default_device() == mx.cpu else 0):
+        (token,) = _wait([token])  # Two operations each.
+    return token
+
+
 def after(array: mx.array, token: mx.array) -> mx.array:
     """Give ``array``, but hold back whatever uses it until ``token`` is evaluated."""
     return _wait([array, token])[0]

@@ -41,7 +41,7 @@ class ScannedModule(nn.Module):
         policy: Policy = nothing_saveable,
         segment_size: int = 1,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         layers = _require_layers(layers)
         require_count(segment_size, "[ScannedModule] segment_size")
         require_policy(policy)

@@ -14,7 +14,18 @@ import mlx.core as mx
 
 from ..handles import node_id
 from ..precision import is_float, widen
-from .nodes import Arrays, Axes, Tangents, after, custom, finished, first, pull_back, zeros
+from .nodes import (
+    Arrays,
+    Axes,
+    Tangents,
+    after,
+    custom,
+    finished,
+    first,
+    pull_back,
+    released,
+    zeros,
+)
 from .recording import Recording, repoint
 
 
@@ -72,7 +83,7 @@ def in_sequence(params: Any = None) -> Iterator[Callable[..., Any]]:
 
     def run(fn: Callable[..., Any], *args: Any) -> Any:
         recording = Recording(fn, args, {}, params)
-        result, touched = recording.run(token=finished(calls[-1].outputs) if calls else None)
+        result, touched = recording.run(token=released(calls[-1].outputs) if calls else None)
         calls.append(Call(recording.replay, recording.inputs, recording.outputs))
         handles.update(zip(map(id, touched), touched, strict=True))
         return result
@@ -122,20 +133,26 @@ class _Tape:
         self._demand = _Demand()
 
     def attach(self, arrays: Arrays) -> Arrays:
-        count, demand = self._input_count, self._demand
+        count = self._input_count
         arrays = [x if is_float(x) else mx.stop_gradient(x) for x in arrays]
         outputs = custom(lambda xs: xs[count:], self._vjp, self._jvp, self._vmap)(arrays)
-        zero = mx.array(0.0)
+        return self._reporting(arrays, outputs)
+
+    def _reporting(self, arrays: Arrays, outputs: Arrays) -> Arrays:
+        """Wrap the node's outputs, so that a backward pass through them tells its demand."""
+        demand, zero = self._demand, mx.array(0.0)
         read = sorted({p for step in self._steps for p in step.reads if is_float(arrays[p])})
         probes = [first(partial(demand.note_wanted, p))([zero, arrays[p]])[0] for p in read]
         probed = first()([zero, *probes])[0]
         return [
             first(partial(demand.note_live, position))([output, probed])[0]
-            for position, output in enumerate(outputs, count)
+            for position, output in enumerate(outputs, self._input_count)
         ]
 
     def _vjp(self, arrays: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         count = self._input_count
+        if len(self._steps) > 1:  # Later steps read these, and a second derivative goes through.
+            outputs = self._reporting(arrays, outputs)
         arrays = arrays[:count] + outputs
         wanted = self._demand.take_wanted()
         for step in self._steps:
@@ -145,7 +162,7 @@ class _Tape:
         tokens = [finished([outputs[0], *sums.values()])]
         for step in reversed(self._steps):
             if updated := _step_back(step, arrays, wanted, sums, tokens[-1]):
-                tokens.append(finished(updated))
+                tokens.append(released(updated) if len(self._steps) > 1 else finished(updated))
         # Listing every token, first to last, keeps MLX's recursive graph walks shallow.
         done = finished(tokens)
         # The outputs' sums go on into the first run's graph, to arrays that no snapshot found.

@@ -130,6 +130,7 @@ def _transformed_parts(fn: Any) -> list[Any]:
     return [part for part in gc.get_referents(fn) if not isinstance(part, type)]
 
 
+_DICT = Kind(lambda obj: [*obj, *obj.values()], _write_dict)
 _CLASS = Kind(read_class, write_class, lambda cls: list(cls.__bases__))
 _NDARRAY = Kind(lambda a: [a.shape, a.dtype.str, a.tobytes()], _write_ndarray, copied=True)
 _PLAIN: dict[type, Kind] = {
@@ -216,6 +217,8 @@ def _kind_of_type(cls: type) -> Kind | None:
 
 def kind_of(obj: Any) -> Kind | None:
     """Tell how to look inside ``obj``; None if it is a plain value or cannot be looked into."""
+    if type(obj) is dict:
+        return _DICT
     kind = _kind_of_type(type(obj))  # type: ignore[arg-type]
     if kind is _CLASS and (not is_users(obj.__module__) or issubclass(obj, enum.Enum)):
         return None

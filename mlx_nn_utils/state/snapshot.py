@@ -1,9 +1,11 @@
 """A record of everything that some objects can reach, which can be wound back to."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -13,7 +15,8 @@ from .kinds import Kind, Opaque, global_generators, kind_of
 ATOMS = frozenset({type(None), bool, int, float, str})
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     """An object and what it held when it was seen."""
 
     obj: Any
@@ -33,27 +36,29 @@ class Entry(NamedTuple):
         self.kind.write(self.obj, contents)
 
 
-def walk(roots: Iterable[Any], known: Container[int] = ()) -> tuple[list[Entry], list[mx.array]]:
+def walk(roots: Iterable[Any], known: Iterable[int] = ()) -> tuple[list[Entry], list[mx.array]]:
     """Find the objects and the arrays that ``roots`` reach, breadth first, each once.
 
     Objects whose ids are ``known`` are passed over.
     """
     entries: list[Entry] = []
     arrays: list[mx.array] = []
-    seen: set[int] = set()
+    seen = set(known)
     queue = list(roots)
-    for obj in queue:
-        if type(obj) in ATOMS or id(obj) in seen or id(obj) in known:
+    for obj in queue:  # The hot loop of this library.
+        if type(obj) in ATOMS or (identity := id(obj)) in seen:
             continue
-        seen.add(id(obj))
+        seen.add(identity)
         if issubclass(type(obj), mx.array):
             arrays.append(obj)
         elif (kind := kind_of(obj)) is not None:
-            entry = Entry(obj, kind, kind.read(obj), kind.parts(obj))
-            entries.append(entry)
-            queue += entry.parts
-            if not kind.copied and not ATOMS.issuperset(map(type, entry.contents)):
-                queue += entry.contents
+            contents, parts = kind.read(obj), kind.parts(obj)
+            entries.append(Entry(obj, kind, contents, parts))
+            queue += parts
+            if not kind.copied and (
+                len(contents) < 64 or not ATOMS.issuperset(map(type, contents))
+            ):
+                queue += contents
     return entries, arrays
 
 
@@ -73,7 +78,7 @@ class Snapshot(Opaque):
         self.values = [alias(array) for array in self.arrays]
         self._mutable = [entry for entry in self.entries if entry.kind.write is not None]
         self.objects = [*self.arrays, *(entry.obj for entry in self.entries)]
-        self.positions = {id(obj): position for position, obj in enumerate(self.objects)}
+        self.positions = dict(zip(map(id, self.objects), count()))
 
     def changes(self) -> list[tuple[Entry, list[Any]]]:
         """List the objects that have changed, each with its present contents."""

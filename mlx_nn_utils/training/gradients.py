@@ -53,7 +53,8 @@ def _unpack(result: Any) -> tuple[mx.array, Any, Any]:
     parts = list(result) if isinstance(result, (tuple, list)) else [result]
     if not 1 <= len(parts) <= 3:
         raise ValueError(f"[make_train_step] {_RETURNS}, but gave {len(parts)} values.")
-    loss, weight, metrics = [*parts, None, None][:3]
+    loss = parts[0]
+    weight, metrics = [*parts, None, None][1:3]
     if not is_float(loss) or loss.size != 1:
         raise ValueError(
             f"[make_train_step] {_RETURNS}, with a scalar mean loss, but the loss is "
@@ -133,7 +134,7 @@ def _weight(given: Any, batch: tuple[Any, ...]) -> float:
     if given is None:
         arrays = (x for x in walk([batch])[1] if x.ndim)
         return float(next((x.shape[0] for x in arrays), 1))
-    weight = float(given.item() if isinstance(given, mx.array) else given)
+    weight = float(given)
     if not 0 <= weight < math.inf:
         raise ValueError(
             f"[make_train_step] loss_fn gave the weight {weight}. The second value must be what "

@@ -10,7 +10,7 @@ from mlx.optimizers import Optimizer
 
 from .. import trees
 from ..distributed.agreement import agree, checksum
-from ..distributed.averager import GradientAverager
+from ..distributed.averager import Donated, GradientAverager
 from ..distributed.streams import communication_stream
 from ..handles import node_id
 from ..precision import widen
@@ -74,7 +74,9 @@ class Replicas:
         statistics = [{k: m[k] for k in ("running_mean", "running_var")} for m in norms]
         local = {"loss": means.loss, "metrics": means.metrics, "statistics": statistics}
         mx.eval(local)
-        gradients = self._averager(means.gradients, weight=weight)
+        donated = Donated(means.gradients)
+        means.gradients.clear()
+        gradients = dict(self._averager(donated, weight=weight))
         shared = self._exact(trees.map_leaves(widen, local), weight=weight)
         for module, new in zip(norms, shared["statistics"], strict=True):
             module.update({k: value.astype(module[k].dtype) for k, value in new.items()})

@@ -42,8 +42,10 @@ def gradient_norm(gradients: Weights, model: nn.Module, sharded: list[tuple[str,
 
 
 def _sum_of_squares(arrays: list[mx.array]) -> mx.array:
-    rows = [widen(mx.abs(x) if x.dtype == mx.complex64 else x).reshape(-1) for x in arrays]
-    return mx.stack([mx.array(0.0), *(row.square().sum().astype(mx.float32) for row in rows)]).sum()
+    squares = [widen(mx.abs(x) if x.dtype == mx.complex64 else x).square() for x in arrays]
+    # By rows first: on the CPU, one sum of 30 million terms is 13% short.
+    sums = [(x.sum(-1) if x.ndim > 1 else x).sum().astype(mx.float32) for x in squares]
+    return mx.stack(sums).sum() if sums else mx.array(0.0)
 
 
 def apply_gradients(
@@ -59,3 +61,11 @@ def apply_gradients(
     optimizer.update(model, spread(model.trainable_parameters(), weights, scaled))
     updated = dict(trees.named_leaves(model.parameters()))
     model.update(spread(params, weights, updated))
+
+
+def evaluate_update(model: nn.Module, optimizer: Optimizer) -> None:
+    """Evaluate in four parts: at once, MLX would hold the old and new optimizer state whole."""
+    weights = trees.leaves(model.trainable_parameters())
+    for part in range(3):
+        mx.eval(weights[part * len(weights) // 4 : (part + 1) * len(weights) // 4])
+    mx.eval(model.state, optimizer.state)
