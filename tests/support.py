@@ -7,6 +7,7 @@ import re
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.optimizers import clip_grad_norm
 from mlx.utils import tree_flatten
 
 
@@ -25,7 +26,7 @@ def assert_close(actual, expected, tolerance=1e-5):
         if not isinstance(want, (mx.array, np.ndarray, float)):
             assert got == want, name
             continue
-        if isinstance(want, mx.array):
+        if isinstance(want, mx.array) and isinstance(got, mx.array):
             assert got.dtype == want.dtype, name
         got, want = as_numpy(got), as_numpy(want)
         assert got.shape == want.shape, name
@@ -97,3 +98,40 @@ class Block(nn.Module):
 
     def __call__(self, x, scale=1.0):
         return x + scale * self.mlp(self.norm(x))
+
+
+class TokenModel(nn.Module):
+    """A tiny language model."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.embed = nn.Embedding(11, 8)
+        self.blocks = [Block(dropout=dropout) for _ in range(2)]
+
+    def __call__(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.embed.as_linear(x)
+
+
+def token_batch(seed, rows=6, length=5):
+    """Give tokens, and a mask that leaves each row another number of them."""
+    rng = np.random.default_rng(seed)
+    mask = np.arange(length) < rng.integers(1, length + 1, (rows, 1))
+    return mx.array(rng.integers(0, 11, (rows, length + 1))), mx.array(mask)
+
+
+def token_loss(model, tokens, mask):
+    logits, targets, count = model(tokens[:, :-1]), tokens[:, 1:], mask.sum()
+    loss = (nn.losses.cross_entropy(logits, targets) * mask).sum() / count
+    return loss, count, {"top": (logits.max(-1) * mask).sum() / count}
+
+
+def update_by_hand(model, loss_fn, optimizer, *batch, limit=float("inf")):
+    """Make one step with stock MLX, and give what a StepResult holds."""
+    (loss, weight, metrics), gradients = nn.value_and_grad(model, loss_fn)(model, *batch)
+    gradients, norm = clip_grad_norm(gradients, limit)
+    optimizer.update(model, gradients)
+    mx.eval(model.state, optimizer.state)
+    return loss, weight.astype(mx.float32), norm, metrics, False

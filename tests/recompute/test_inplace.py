@@ -1,0 +1,80 @@
+import copy
+import pickle
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx.utils import tree_flatten
+from support import (
+    Block,
+    Tally,
+    assert_close,
+    assert_unchanged_by,
+    count_operations,
+    loss_and_state,
+)
+
+from mlx_nn_utils import checkpoint_inplace, policies
+
+
+def recomputes(block):
+    gradients = nn.value_and_grad(block, lambda: block(mx.ones((2, 8))).square().sum())()
+    return count_operations(gradients, "Tanh") == 2
+
+
+def test_the_module_looks_the_same(tmp_path):
+    block, twin = Block(), Block()
+    names, text = [name for name, _ in tree_flatten(block.parameters())], repr(block)
+    assert checkpoint_inplace(block) is block
+    assert isinstance(block, Block)
+    assert ([name for name, _ in tree_flatten(block.parameters())], repr(block)) == (names, text)
+    block.save_weights(str(tmp_path / "block.safetensors"))
+    twin.load_weights(str(tmp_path / "block.safetensors"))
+    assert_close(twin.parameters(), block.parameters(), 0)
+    assert (recomputes(block), recomputes(twin)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_copy_is_checkpointed_and_uses_its_own_weights(clone):
+    block = checkpoint_inplace(Block(dropout=0), policy=policies.save_only_these_names("norm"))
+    twin, x = clone(block), mx.random.normal((2, 8))
+    assert_close(twin(x), block(x), 0)
+    twin.norm = nn.RMSNorm(8)
+    assert_close(twin(x), Block.__call__(twin, x), 0)
+    assert not mx.allclose(twin(x), block(x))
+    assert recomputes(twin)
+
+
+def test_idempotent_and_undone():
+    tally = Tally()
+
+    class Counted(Block):
+        def __call__(self, x):
+            tally.tick()
+            return super().__call__(x)
+
+    block = Counted()
+    attributes = set(vars(block))
+    assert recomputes(checkpoint_inplace(checkpoint_inplace(block)))
+    assert tally.read() == 2
+    assert not recomputes(checkpoint_inplace(block, enabled=False))
+    assert (type(block), set(vars(block))) == (Counted, attributes)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_transformer_encoder_with_dropout(compiled):
+    def scenario(wrap):
+        model = nn.TransformerEncoder(2, 8, 2, dropout=0.1)
+        model.layers = [wrap(layer) for layer in model.layers]
+        x = mx.random.normal((2, 4, 8))
+        return loss_and_state(model, lambda x: (model(x, None) * x).sum(), x, compiled=compiled)
+
+    assert_unchanged_by(checkpoint_inplace, scenario)
+
+
+@pytest.mark.parametrize("bad", [[Block()], mx.sin, nn.Module()])
+def test_only_callable_modules(bad):
+    with pytest.raises(TypeError, match=r"\[checkpoint_inplace\]"):
+        checkpoint_inplace(bad)

@@ -1,0 +1,146 @@
+"""The train step on real ranks."""
+
+import os
+import signal
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx.optimizers import SGD
+from mlx.utils import tree_map
+from ranks import error_of, on_ranks
+from support import Block, TokenModel, assert_close, token_batch, token_loss, update_by_hand
+
+from mlx_nn_utils import make_train_step, policies
+
+
+def build(seed=0, loss=token_loss, **options):
+    mx.random.seed(seed)
+    model, optimizer = TokenModel(), SGD(0.1, momentum=0.9)
+    return model, optimizer, make_train_step(model, loss, optimizer, **options)
+
+
+def batches(size):
+    """Give uneven batches, in one of which all of rank 0's rows are masked."""
+    for i in range(20):
+        tokens, mask = token_batch(i, rows=9)
+        if i == 3:
+            mask[::size] = False
+        yield tokens, mask
+
+
+def training(group):
+    model, _, step = build(max_grad_norm=1.0, micro_batches=2, remat_policy=policies.dots_saveable)
+    rows = slice(group.rank(), None, group.size())
+    results = [tuple(step(tokens[rows], mask[rows])) for tokens, mask in batches(group.size())]
+    return model.parameters(), results
+
+
+@pytest.mark.parametrize(("size", "backend"), [(2, "ring"), (3, "ring"), (4, "ring"), (3, "mpi")])
+def test_twenty_steps_end_on_the_weights_of_one_process(size, backend):
+    first, *others = on_ranks(size, training, backend=backend)
+    model, optimizer, _ = build()
+    results = [update_by_hand(model, token_loss, optimizer, *b, limit=1.0) for b in batches(size)]
+    assert_close(first, [model.parameters(), results], 1e-4)
+    for other in others:
+        assert_close(other, first, 0)
+
+
+def mishaps(group):
+    odd, report = group.rank() == 1, {}
+    report["seeds"] = error_of(build(seed=int(odd))[2], *token_batch(0))
+
+    def loss(model, tokens, mask, factor):
+        if factor is None:
+            raise KeyError("mine")
+        value, weight, _ = token_loss(model, tokens, mask)
+        return value * factor, weight
+
+    model, optimizer, step = build(loss=loss, compile=False)
+    step(*token_batch(group.rank()), 1.0)
+    report["before"] = tree_map(np.array, [model.parameters(), optimizer.state])
+    report["skipped"] = step(*token_batch(1), float("inf") if odd else 1.0).skipped
+    report["raised"] = error_of(step, *token_batch(1), None if odd else 1.0)
+    report["after"] = tree_map(np.array, [model.parameters(), optimizer.state])
+    report["goes on"] = float(step(*token_batch(group.rank()), 1.0).loss)
+    if odd:
+        model.blocks[0].freeze()
+    report["frozen"] = error_of(step, *token_batch(1), 1.0)
+    model.unfreeze()
+    if odd:
+        model.embed.weight = model.embed.weight + 1
+    report["replaced"] = error_of(step, *token_batch(1), 1.0)
+    return report
+
+
+def test_what_goes_wrong_on_one_rank_reaches_all():
+    first, second = on_ranks(2, mishaps)
+    for name in ("seeds", "skipped", "goes on", "frozen", "replaced"):
+        assert first[name] == second[name]
+    assert "different weights: embed.weight" in first["seeds"]
+    assert "mx.random.seed" in first["seeds"]
+    assert first["skipped"] is True
+    assert "failed on 1 other rank" in first["raised"]
+    assert second["raised"] == "KeyError: 'mine'"
+    assert "frozen on rank 1" in first["frozen"]
+    assert "embed.weight" in first["replaced"]
+    for report in (first, second):
+        assert_close(report["after"], report["before"], 0)
+
+
+def losing_a_rank(group, when):
+    model, optimizer, step = build(compile=False)
+    step(*token_batch(group.rank()))
+    before = tree_map(np.array, [model.parameters(), optimizer.state])
+    if group.rank() == 1:
+        all_sum = mx.distributed.all_sum
+
+        def dying(x, **options):
+            if when == "between steps" or x.size > 100:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return all_sum(x, **options)
+
+        mx.distributed.all_sum = dying
+    return error_of(step, *token_batch(5)), [model.parameters(), optimizer.state], before
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("when", ["between steps", "among the gradients"])
+def test_survivors_of_a_killed_rank_get_an_error_and_keep_their_weights(size, when):
+    results = on_ranks(size, losing_a_rank, when, may_die=True)
+    assert results.pop(1) is None
+    for error, after, before in results:
+        assert error.startswith("RuntimeError"), error
+        assert_close(after, before, 0)
+
+
+def with_batch_norm(group):
+    mx.random.seed(0)
+    model = Block(dropout=0, batch_norm=True)
+    make_train_step(model, lambda m, x: m(x).mean(), SGD(0.1))(mx.full((2, 8), 1.0 + group.rank()))
+    return model.parameters()
+
+
+def test_batch_statistics_are_shared():
+    first, second = on_ranks(2, with_batch_norm)
+    assert_close(first, second, 0)
+    assert_close(first["norm"]["running_mean"], np.full(8, 0.15))
+
+
+def tensor_parallel(group=None):
+    mx.random.seed(0)
+    layers, x = [nn.Linear(4, 8), nn.Linear(8, 4)], mx.random.normal((3, 4))
+    if group:
+        shard = nn.layers.distributed.shard_linear
+        layers = [shard(layers[0], "all-to-sharded"), shard(layers[1], "sharded-to-all")]
+    model = nn.Sequential(layers[0], mx.tanh, layers[1])
+    arguments = model, lambda m, x: m(x).square().sum(), SGD(0.1)
+    step = make_train_step(*arguments, averager=False, max_grad_norm=0.5)
+    return [step(x)[:3] for _ in range(3)], error_of(lambda: make_train_step(*arguments)(x))
+
+
+def test_sharded_layers_need_averager_false_and_have_one_norm():
+    for results, error in on_ranks(2, tensor_parallel):
+        assert "Pass averager=False" in error
+        assert_close(results, tensor_parallel()[0])
