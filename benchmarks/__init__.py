@@ -1,0 +1,1 @@
+"""The benchmarks. Each runs beside its peers, and reports ratios."""

@@ -1,0 +1,103 @@
+"""Running contenders side by side."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+Contenders = dict[str, Callable[[], Any]]
+"""Functions that each build the same tree of arrays, by name. The first is the reference."""
+
+UNITS = {"time": "ms", "memory": "MiB"}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One quantity of ours beside a peer's, with a sample of each from every round."""
+
+    what: str
+    unit: str
+    ours: list[float]
+    peer_name: str
+    peer: list[float]
+    at_most: float | None = None
+
+    @property
+    def ratios(self) -> list[float]:
+        return [a / b for a, b in zip(self.ours, self.peer, strict=True)]
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+
+@dataclass(frozen=True)
+class Race:
+    """The samples of each contender, by quantity."""
+
+    title: str
+    samples: dict[str, dict[str, list[float]]]
+
+    def figure(self, quantity: str, ours: str, peer: str, at_most: float | None = None) -> Figure:
+        mine, theirs = self.samples[ours][quantity], self.samples[peer][quantity]
+        what = f"{self.title}: {quantity} of {ours}"
+        return Figure(what, UNITS[quantity], mine, peer, theirs, at_most)
+
+
+def race(
+    title: str,
+    contenders: Contenders,
+    rounds: int,
+    tolerance: float | None = 1e-4,
+    start: Callable[[], None] = lambda: None,
+) -> Race:
+    """Check that the contenders agree, which also warms them up; then measure them in turns.
+
+    Args:
+        title: What is measured.
+        contenders: The functions to run.
+        rounds: How often to measure each.
+        tolerance: The largest relative error allowed; None if the results are not comparable.
+        start: Called just before each measurement, as to line up ranks.
+    """
+    reference = None
+    for name, build in contenders.items():
+        mx.random.seed(0)
+        result = build()
+        mx.eval(result)
+        reference = result if reference is None else reference
+        if tolerance is not None and not (error := relative_error(result, reference)) <= tolerance:
+            raise AssertionError(f"{title}: {name} is off by {error:.1e}.")
+    del result, reference
+    samples: dict[str, dict[str, list[float]]] = {n: {"time": [], "memory": []} for n in contenders}
+    for turn in range(rounds):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            for quantity, value in measure(contenders[name], start).items():
+                samples[name][quantity].append(value)
+    return Race(title, samples)
+
+
+def measure(build: Callable[[], Any], start: Callable[[], None] = lambda: None) -> dict[str, float]:
+    """Give the time to build and evaluate, and the peak memory above what was resident."""
+    gc.collect()
+    start()
+    mx.synchronize()
+    mx.reset_peak_memory()
+    resident, began = mx.get_active_memory(), time.perf_counter()
+    mx.eval(build())
+    elapsed = time.perf_counter() - began
+    return {"time": elapsed * 1e3, "memory": max(mx.get_peak_memory() - resident, 1) / 2**20}
+
+
+def relative_error(result: Any, reference: Any) -> float:
+    """Give the norm of the difference over the reference's norm, for the worst part of a tuple."""
+    if isinstance(reference, tuple):
+        return max(map(relative_error, result, reference))
+    ours, theirs = ([x.astype(mx.float32) for _, x in tree_flatten(t)] for t in (result, reference))
+    difference = sum(float((a - b).square().sum()) for a, b in zip(ours, theirs, strict=True))
+    return float((difference / sum(float(b.square().sum()) for b in theirs)) ** 0.5)
