@@ -1,5 +1,6 @@
 """The tuned way to average gradients."""
 
+from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
@@ -157,8 +158,10 @@ class _Sums:
     def __init__(self, group: mx.distributed.Group, stream: Any) -> None:
         self._group, self._stream = group, stream
         self._pending: list[mx.array] = []
+        self._inputs: deque[mx.array] = deque()
 
     def add(self, x: mx.array) -> mx.array:
+        self._inputs.append(x)
         if self._pending:
             # mx.depends runs on its input's stream, which must not be the computing one.
             (x,) = mx.depends([mx.stop_gradient(x, stream=self._stream)], self._pending[-1:])
@@ -168,10 +171,13 @@ class _Sums:
     def run(self) -> None:
         """Evaluate the sums, unless a transform is tracing them."""
         try:
-            # One evaluation of all would leave each reduction until as late as it can.
-            for total in self._pending[:-1]:
+            # The next input is computed while a sum is on the wire. The next sum starts only
+            # once that one has arrived: queued behind a failed one, it would hang.
+            for i, total in enumerate(self._pending):
+                mx.async_eval(self._inputs.popleft())
+                mx.eval(self._pending[i - 1] if i else [])
                 mx.async_eval(total)
-            mx.eval(self._pending)
+            mx.eval(self._pending[-1:])
         except ValueError as error:
             if not is_tracing_error(error):
                 raise

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from mlx.optimizers import SGD
 from mlx.utils import tree_map
+from packaging.version import Version
 from ranks import error_of, on_ranks
 from support import Block, TokenModel, assert_close, token_batch, token_loss, update_by_hand
 
-from mlx_nn_utils import make_train_step, policies
+from mlx_nn_utils import GradientAverager, make_train_step, policies
 
 
 def build(seed=0, loss=token_loss, **options):
@@ -90,7 +91,7 @@ def test_what_goes_wrong_on_one_rank_reaches_all():
 
 
 def losing_a_rank(group, when):
-    model, optimizer, step = build(compile=False)
+    model, optimizer, step = build(compile=False, averager=GradientAverager(bucket_size=256))
     step(*token_batch(group.rank()))
     before = tree_map(np.array, [model.parameters(), optimizer.state])
     if group.rank() == 1:
@@ -105,6 +106,9 @@ def losing_a_rank(group, when):
     return error_of(step, *token_batch(5)), [model.parameters(), optimizer.state], before
 
 
+@pytest.mark.skipif(
+    Version(mx.__version__) < Version("0.32.1"), reason="this MLX waits for a lost peer forever"
+)
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("when", ["between steps", "among the gradients"])
 def test_survivors_of_a_killed_rank_get_an_error_and_keep_their_weights(size, when):
