@@ -68,6 +68,10 @@ def main(folder):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     group = mx.distributed.init(strict=True, backend=backend)
+    # Ranks that share MLX's cache of CPU kernels can load one that is half written.
+    kernels = Path(tempfile.gettempdir(), f"mlx-rank-{group.rank()}")
+    kernels.mkdir(exist_ok=True)
+    os.environ["TMPDIR"] = str(kernels)
     result = getattr(module, name)(group, *args)
     result = tree_map(lambda x: as_numpy(x) if isinstance(x, mx.array) else x, result)
     (folder / f"result{group.rank()}").write_bytes(pickle.dumps(result))

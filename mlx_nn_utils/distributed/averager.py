@@ -18,10 +18,11 @@ from .scaling import Equal, Weight, Weighted, checked_weight
 
 _WIRES = (None, mx.float16, mx.bfloat16, mx.float32)
 _MAX_PLANS = 8
+_MIB = 1024**2
 
 
 class Donated(dict[str, mx.array]):
-    """Gradients that an averager may take out of this dict, so as to reduce them in place."""
+    """A step's gradients, yet to be computed. An averager takes them out, to reduce in place."""
 
 
 class GradientAverager(Opaque):
@@ -35,8 +36,9 @@ class GradientAverager(Opaque):
 
     Args:
         group: The ranks to average over; all of them by default.
-        bucket_size: The bytes on the wire at which a bucket of small leaves closes. A leaf of a
-            quarter of this or more travels alone, and is not copied into a bucket.
+        bucket_size: The bytes on the wire at which a bucket of small leaves closes. By default
+            32 MiB, and 16 MiB in a train step, where smaller buckets leave sooner. A leaf of 8 MiB
+            or of half a bucket travels alone, and is not copied into one.
         communication_type: ``mx.float16``, ``mx.bfloat16`` or ``mx.float32`` for the wire; by
             default each leaf's own dtype.
         communication_stream: The stream for the reductions; by default one of their own.
@@ -51,11 +53,12 @@ class GradientAverager(Opaque):
         self,
         group: mx.distributed.Group | None = None,
         *,
-        bucket_size: int = 32 * 1024**2,
+        bucket_size: int | None = None,
         communication_type: mx.Dtype | None = None,
         communication_stream: mx.Stream | mx.Device | None = None,
     ) -> None:
-        require_count(bucket_size, "[GradientAverager] bucket_size")
+        if bucket_size is not None:
+            require_count(bucket_size, "[GradientAverager] bucket_size")
         if not isinstance(group, (mx.distributed.Group, type(None))):
             raise TypeError(
                 f"[GradientAverager] group must come from mx.distributed.init(), but is {group!r}."
@@ -92,7 +95,8 @@ class GradientAverager(Opaque):
 
     def _means(self, gradients: Any, weight: Weight | None, sums: "_Sums") -> list[mx.array]:
         named = list(trees.named_leaves(gradients))
-        buckets = self._plan(named, weight is not None)
+        limit = self._bucket_size or (16 if isinstance(gradients, Donated) else 32) * _MIB
+        buckets = self._plan(named, weight is not None, limit)
         scaling: Equal | Weighted = Equal(self.group.size())
         if weight is not None:
             scaling = Weighted(weight, sums.add(mx.array(weight)))
@@ -105,27 +109,35 @@ class GradientAverager(Opaque):
         leaves = [x if is_float(x) else x.astype(mx.float32) for _, x in named]
         return reduce_buckets(leaves, buckets, mean)
 
-    def _plan(self, named: list[tuple[str, Any]], weighted: bool) -> list[Bucket]:
+    def _plan(self, named: list[tuple[str, Any]], weighted: bool, limit: int) -> list[Bucket]:
         key = (
             weighted,
+            limit,
             *[(path, x.shape, x.dtype) if isinstance(x, mx.array) else path for path, x in named],
         )
         plan = self._plans.get(key)
         if plan is None:
-            plan = self._fill([x for _, x in named], self._agreed_order(named, weighted))
+            plan = self._fill(
+                [x for _, x in named], self._agreed_order(named, weighted, limit), limit
+            )
             if len(self._plans) == _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan
         return plan
 
-    def _agreed_order(self, named: list[tuple[str, Any]], weighted: bool) -> list[int]:
+    def _agreed_order(self, named: list[tuple[str, Any]], weighted: bool, limit: int) -> list[int]:
         facts = [(p, layout(x) if isinstance(x, mx.array) else type(x).__name__) for p, x in named]
+        settings = [
+            ("the weight argument", "given" if weighted else "not given"),
+            ("bucket_size", str(limit)),
+            ("communication_type", str(self._wire)),
+        ]
         order = agree(
-            [*facts, ("the weight argument", "given" if weighted else "not given")],
+            facts + settings,
             self.group,
             "[GradientAverager] The ranks differ",
-            "Build and freeze the same model on every rank.",
-        )[:-1]
+            "Build and freeze the same model, and pass the same arguments, on every rank.",
+        )[: len(facts)]
         for position in order:
             path, leaf = named[position]
             if not isinstance(leaf, mx.array):
@@ -135,7 +147,7 @@ class GradientAverager(Opaque):
                 )
         return order
 
-    def _fill(self, leaves: list[mx.array], order: list[int]) -> list[Bucket]:
+    def _fill(self, leaves: list[mx.array], order: list[int], limit: int) -> list[Bucket]:
         """Plan buckets in the order in which a backward pass completes them: last leaf first."""
         turns = {position: turn for turn, position in enumerate(reversed(order))}
         buckets: list[Bucket] = []
@@ -143,12 +155,12 @@ class GradientAverager(Opaque):
         for position in turns:
             dtype = leaves[position].dtype if is_float(leaves[position]) else mx.float32
             size = leaves[position].size * (self._wire or dtype).size
-            if 4 * size >= self._bucket_size:
+            if size >= min(limit / 2, 8 * _MIB):
                 buckets.append([position])
             elif size:
                 small.setdefault(dtype, []).append((position, size))
         for sizes in small.values():
-            buckets += fill_buckets(sizes, self._bucket_size)
+            buckets += fill_buckets(sizes, limit)
         return sorted(buckets, key=lambda bucket: turns[bucket[-1]])
 
 
@@ -171,10 +183,10 @@ class _Sums:
     def run(self) -> None:
         """Evaluate the sums, unless a transform is tracing them."""
         try:
-            # The next input is computed while a sum is on the wire. The next sum starts only
-            # once that one has arrived: queued behind a failed one, it would hang.
+            # The next input is computed while a sum is on the wire. Its own sum starts only once
+            # that one has arrived: queued behind a failed one, it would hang.
             for i, total in enumerate(self._pending):
-                mx.async_eval(self._inputs.popleft())
+                mx.eval(self._inputs.popleft())
                 mx.eval(self._pending[i - 1] if i else [])
                 mx.async_eval(total)
             mx.eval(self._pending[-1:])

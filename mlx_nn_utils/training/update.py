@@ -7,6 +7,7 @@ import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from .. import trees
+from ..distributed.buckets import fill_buckets
 from ..precision import widen
 from .weights import Weights, spread, trainable_weights
 
@@ -42,10 +43,20 @@ def gradient_norm(gradients: Weights, model: nn.Module, sharded: list[tuple[str,
 
 
 def _sum_of_squares(arrays: list[mx.array]) -> mx.array:
-    squares = [widen(mx.abs(x) if x.dtype == mx.complex64 else x).square() for x in arrays]
-    # By rows first: on the CPU, one sum of 30 million terms is 13% short.
-    sums = [(x.sum(-1) if x.ndim > 1 else x).sum().astype(mx.float32) for x in squares]
+    """Evaluate in parts: at once, MLX would hold the squares of all arrays."""
+    sizes = [x.size for x in arrays]
+    sums = []
+    for part in fill_buckets(enumerate(sizes), max(sum(sizes) / 32, 2**20)):
+        sums.append(mx.stack([_squared_norm(arrays[i]) for i in part]).sum())
+        mx.eval(sums[-1])
     return mx.stack(sums).sum() if sums else mx.array(0.0)
+
+
+def _squared_norm(x: mx.array) -> mx.array:
+    x = widen(mx.abs(x) if x.dtype == mx.complex64 else x).square()
+    while x.ndim:  # An axis at a time: on the CPU, one sum of 30 million terms is 13% short.
+        x = x.sum(0)
+    return x.astype(mx.float32)
 
 
 def apply_gradients(

@@ -93,6 +93,8 @@ def disagreeing(group):
         error_of(averager, {"a": one, **({} if odd else {"b": one})}),
         error_of(averager, {"a": one, "b": None if odd else one}),
         error_of(averager, {"a": one}, weight=1 if odd else None),
+        error_of(GradientAverager(bucket_size=4 if odd else 8), one),
+        error_of(GradientAverager(communication_type=mx.float16 if odd else None), one),
         error_of(averager, {"a": one, "b": None}),
     ]
     return errors, averager([one * group.rank()])
@@ -107,6 +109,8 @@ def test_ranks_that_differ_all_raise_the_same_error_and_can_go_on():
         "b is float32 (2,) on rank 0 and missing on rank 2",
         "b is float32 (2,) on rank 0 and NoneType on rank 2",
         "the weight argument is not given on rank 0 and given on rank 2",
+        "bucket_size is 8 on rank 0 and 4 on rank 2",
+        "communication_type is None on rank 0 and mlx.core.float16 on rank 2",
         "TypeError: [GradientAverager] b is NoneType",
     ]
     for error, text in zip(results[0][0], expected, strict=True):
@@ -128,7 +132,7 @@ def observed(group):
         mx.ones(5, mx.bfloat16),
         mx.ones((8, 8)),
     ]
-    averager = GradientAverager(bucket_size=1024)
+    averager = GradientAverager(bucket_size=512)
     averager(tree)
     mx.distributed.all_sum, mx.distributed.all_gather = spy, None
     time.sleep(0.3 * group.rank())
