@@ -31,6 +31,8 @@ def run_pair(command: list[str], hosts: list[tuple[str, str]] | None = None) -> 
             hostfile.write_text(json.dumps([[f"{address}:29500"] for _, address in hosts]))
         ranks = []
         for arguments, environment in starts:
+            # Ranks that share MLX's cache of CPU kernels can load one that is half written.
+            environment["TMPDIR"] = tempfile.mkdtemp(dir=folder)
             rank = subprocess.Popen(arguments, env=environment, cwd=_ROOT, stdout=subprocess.PIPE)
             ranks.append(cleanup.enter_context(rank))
             cleanup.callback(rank.kill)

@@ -11,7 +11,6 @@ from mlx.nn.utils import checkpoint as stock_checkpoint
 from mlx.utils import tree_map
 
 from mlx_nn_utils import ScannedModule, scan
-from mlx.utils import tree_map
 
 from .measure import Figure, race
 from .models import layers_loss, normal, transformer

@@ -1,7 +1,8 @@
+#!/usr/bin/env python3
 """Fine-tune a language model with LoRA on a text file, and save adapters for mlx-lm.
 
 python examples/finetune_lora.py book.txt
-mlx.launch -n 2 examples/finetune_lora.py book.txt
+mlx.launch -n 2 python examples/finetune_lora.py book.txt
 mlx_lm.generate --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter-path adapters --prompt Hi
 """
 

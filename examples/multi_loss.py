@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Train one trunk for three tasks whose losses differ in size, with a cut point.
 
 python examples/multi_loss.py

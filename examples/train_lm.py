@@ -1,7 +1,8 @@
+#!/usr/bin/env python3
 """Train a small byte-level language model on a text file, alone or on several ranks.
 
 python examples/train_lm.py README.md
-mlx.launch -n 2 examples/train_lm.py README.md
+mlx.launch -n 2 python examples/train_lm.py README.md
 """
 
 import argparse

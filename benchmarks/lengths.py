@@ -1,0 +1,45 @@
+"""Peak memory against sequence length, as figures and as a drawing."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure as Canvas
+
+from .finetune import contenders
+from .measure import Figure, Race, race
+
+LENGTHS = (128, 256, 512, 1024, 2048)
+_LABELS = {
+    "plain": "No checkpointing",
+    "mlx-lm": "mlx-lm's grad_checkpoint",
+    "mlx_nn_utils": "checkpoint_inplace and chunked_loss",
+}
+
+
+def run(plot: Path) -> Iterator[Figure]:
+    races = {n: race(f"LoRA, {n:,} tokens", contenders(n), rounds=1) for n in LENGTHS}
+    draw(races, plot)
+    return (result.figure("memory", "mlx_nn_utils", "mlx-lm") for result in races.values())
+
+
+def draw(races: dict[int, Race], path: Path) -> None:
+    """Draw a line for each contender."""
+    canvas = Canvas((7, 3.8), layout="constrained")
+    axes = canvas.subplots()
+    for (name, label), colour in zip(_LABELS.items(), ("grey", "C1", "C0"), strict=True):
+        peaks = [result.samples[name]["memory"][0] for result in races.values()]
+        axes.loglog(list(races), peaks, "o-", color=colour, label=label, base=2)
+        for point in zip(races, peaks, strict=True):
+            axes.annotate(
+                f"{point[1]:,.0f}", point, (-4, 5), textcoords="offset points", ha="right"
+            )
+    axes.set(xlabel="Tokens", ylabel="Peak memory above the weights (MiB)")
+    axes.set_title("SmolLM2-135M in float32, LoRA on all blocks")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.margins(0.08, 0.12)
+    axes.legend(frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
+        canvas.savefig(path)
