@@ -1,7 +1,25 @@
 import mlx.core as mx
 import pytest
+from scripts import SMOL_LM
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     mx.random.seed(0)
+
+
+@pytest.fixture(scope="session")
+def two_blocks(tmp_path_factory):
+    """Give a model folder with the real weights of the first two blocks of SmolLM2."""
+    utils = pytest.importorskip("mlx_lm.utils")
+    try:
+        model, tokenizer, config = utils.load(SMOL_LM, return_config=True)
+    except OSError as error:
+        pytest.skip(f"{SMOL_LM} cannot be downloaded: {error}")
+    del model.model.layers[2:]
+    model.set_dtype(mx.float32)
+    folder = tmp_path_factory.mktemp("two_blocks")
+    utils.save_model(folder, model)
+    utils.save_config({**config, "num_hidden_layers": 2}, folder / "config.json")
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -18,6 +18,8 @@ MISSING: Any = type("Missing", (), {"__slots__": ()})()
 def is_users(module_name: str | None) -> bool:
     """Tell whether a Python module is neither installed, standard nor this library."""
     package = str(module_name).partition(".")[0]
+    if package == "__main__":  # Under a profiler or a notebook, its file may be the runner's.
+        return True
     if package in sys.stdlib_module_names or package in ("mlx", "mlx_nn_utils"):
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""

@@ -1,0 +1,72 @@
+"""The manual's code runs, its links lead somewhere, and its signatures are the real ones."""
+
+import inspect
+import operator
+import re
+
+import mlx.core as mx
+import pytest
+from scripts import ROOT, SMOL_LM, run
+
+import mlx_nn_utils
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(), re.M | re.S))
+
+
+def run_code(code, folder, ranks=1):
+    (folder / "page.py").write_text(f"{code}\nprint('The end.')")
+    return run("page.py", cwd=folder, ranks=ranks).count("The end.")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p) and p != "fine-tuning.md"])
+def test_code_runs(page, tmp_path):
+    assert run_code(code_of(page), tmp_path) == 1
+
+
+def test_the_distributed_page_runs_on_two_ranks(tmp_path):
+    assert run_code(code_of("distributed.md"), tmp_path, ranks=2) == 2
+
+
+def test_the_recipe_ends_on_the_adapters_of_plain_mlx_lm(two_blocks, tmp_path):
+    recipe = "import mlx.core as mx\nmx.random.seed(0)\n" + code_of("fine-tuning.md")
+    recipe = recipe.replace(SMOL_LM, str(two_blocks))
+    plain = recipe.replace("checkpoint_inplace(block)", "pass").replace(", loss=loss)", ")")
+    stock = plain.replace("iters=3", "iters=3, grad_checkpoint=True")
+    assert "checkpoint_inplace(" not in plain
+    assert "loss=" not in plain
+
+    def adapters(code):
+        run_code(code, tmp_path)
+        weights = mx.load(str(tmp_path / "adapters.safetensors"))
+        trained = mx.concatenate([weights[k] for k in sorted(weights) if "lora_b" in k], axis=None)
+        mx.eval(trained)
+        return trained
+
+    truth = adapters(plain)
+    ours, theirs = (mx.linalg.norm(adapters(code) - truth) for code in (recipe, stock))
+    assert ours < 1e-2 * mx.linalg.norm(truth) < theirs
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_has_every_export_with_its_signature():
+    text = PAGES["api.md"].read_text()
+    listed = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", text, re.M))
+    assert set(mlx_nn_utils.__all__) <= {*listed, *re.findall(r"^### (\w+)", text, re.M)}
+    for name, shown in listed.items():
+        if shown:
+            parameters = inspect.signature(operator.attrgetter(name)(mlx_nn_utils)).parameters
+            bare = [p.replace(annotation=p.empty) for p in parameters.values() if p.name != "self"]
+            assert re.sub(r"<function (\w+) .*?>", r"\1", str(inspect.Signature(bare))) == shown

@@ -1,0 +1,64 @@
+import codecs
+import re
+import runpy
+
+import mlx.core as mx
+import pytest
+from scripts import ROOT, run
+
+EXAMPLES, TEXT = ROOT / "examples", ROOT / "LICENSE"
+
+
+def losses(output):
+    (pair,) = re.findall(r"The loss went from ([\d.]+) to ([\d.]+\d)", output)
+    return [float(loss) for loss in pair]
+
+
+def test_multi_loss(tmp_path):
+    first, last = losses(run(EXAMPLES / "multi_loss.py", cwd=tmp_path))
+    assert last < first / 20
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_train_lm(ranks, tmp_path):
+    output = run(EXAMPLES / "train_lm.py", TEXT, "--steps", 20, cwd=tmp_path, ranks=ranks)
+    first, last = losses(output)
+    assert last < 0.7 * first
+    assert "20/20" in output
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_finetune_lora_saves_adapters_that_mlx_lm_generates_from(ranks, two_blocks, tmp_path):
+    from mlx_lm import generate, load
+    from mlx_lm.tuner.trainer import default_loss
+
+    options = "--model", two_blocks, "--steps", 10, "--length", 64, "--learning-rate", 1e-3
+    output = run(EXAMPLES / "finetune_lora.py", TEXT, *options, cwd=tmp_path, ranks=ranks)
+    first, last = losses(output)
+    assert last < 0.8 * first
+    assert re.search(r"\d+ tokens/s, peak \d+ MiB", output)
+
+    base, tokenizer = load(str(two_blocks))
+    tuned, _ = load(str(two_blocks), adapter_path=str(tmp_path / "adapters"))
+    batch = mx.array([tokenizer.encode(TEXT.read_text())[:65]]), mx.array([[0, 64]])
+    assert default_loss(tuned, *batch)[0] < 0.8 * default_loss(base, *batch)[0]
+    texts = [generate(model, tokenizer, "Permission is", max_tokens=8) for model in (tuned, base)]
+    assert "" != texts[0] != texts[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "Cannot read"), (b"\xe9t\xe9", "as UTF-8"), (b"a\0b", "NUL"), (b"", "a longer text")],
+)
+def test_a_bad_text_file_is_named(content, message, tmp_path):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert message in run(EXAMPLES / "train_lm.py", "text", cwd=tmp_path, status=1)
+
+
+@pytest.mark.parametrize(
+    "content", [codecs.BOM_UTF8 + "été\r\nb".encode(), "été\nb".encode("utf-16")]
+)
+def test_text_from_windows_reads_the_same(content, tmp_path):
+    (tmp_path / "text").write_bytes(content)
+    assert runpy.run_path(str(EXAMPLES / "corpus.py"))["read_text"](tmp_path / "text") == "été\nb"
