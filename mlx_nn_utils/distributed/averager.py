@@ -37,8 +37,8 @@ class GradientAverager(Opaque):
     Args:
         group: The ranks to average over; all of them by default.
         bucket_size: The bytes on the wire at which a bucket of small leaves closes. By default
-            32 MiB, and 16 MiB in a train step, where smaller buckets leave sooner. A leaf of 8 MiB
-            or of half a bucket travels alone, and is not copied into one.
+            32 MiB, and 16 MiB in a train step, where smaller buckets leave sooner. A leaf of a
+            quarter of this or more travels alone, and is not copied into a bucket.
         communication_type: ``mx.float16``, ``mx.bfloat16`` or ``mx.float32`` for the wire; by
             default each leaf's own dtype.
         communication_stream: The stream for the reductions; by default one of their own.
@@ -155,7 +155,7 @@ class GradientAverager(Opaque):
         for position in turns:
             dtype = leaves[position].dtype if is_float(leaves[position]) else mx.float32
             size = leaves[position].size * (self._wire or dtype).size
-            if size >= min(limit / 2, 8 * _MIB):
+            if 4 * size >= limit:
                 buckets.append([position])
             elif size:
                 small.setdefault(dtype, []).append((position, size))

@@ -4,6 +4,7 @@ MLX's peak memory is set by the order in which it evaluates the graph. ``mx.depe
 it, but has no rule for ``jvp`` or ``vmap``, and makes all its outputs need a gradient if one does.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -69,16 +70,29 @@ def finished(arrays: Iterable[mx.array]) -> mx.array:
     return _wait([mx.array(0.0), *map(mx.stop_gradient, arrays)])[0]
 
 
-def released(arrays: Iterable[mx.array]) -> mx.array:
+def released(arrays: Sequence[mx.array], parts: int = 1) -> mx.array:
     """Make a token like :func:`finished`, by which the memory that made ``arrays`` is free too.
 
-    The CPU backend allocates for up to 110 operations before it waits for the first of them to
-    run. That many idle operations fill its queue, where the next chunk's buffers would.
+    MLX evaluates each array as late as it can, so weight gradients come last, and what they read
+    stays alive until then. But it looks at only 20 inputs at a time, and evaluates those further
+    back sooner. So idle operations between ``parts`` of the arrays make it finish the last part
+    first. The CPU backend also allocates for up to 110 operations before it waits for the first
+    to run; idle ones fill that queue, where the next buffers would.
     """
-    token = finished(arrays)
-    for _ in range(55 if mx.default_device() == mx.cpu else 0):
-        (token,) = _wait([token])  # Two operations each.
-    return token
+    on_cpu = mx.default_device() == mx.cpu
+    # Every zero is one array once compiled, and simplifying takes the square of its uses.
+    (anchor,) = mx.depends([mx.array(0.0)], [mx.array(0.0)])
+
+    def idle(count: int) -> Arrays:
+        return [mx.depends([anchor], [anchor])[0] for _ in range(count)]
+
+    inputs = [mx.array(0.0), *idle(110 if on_cpu else 0)]
+    width = math.ceil(len(arrays) / parts)
+    for i, array in enumerate(arrays):
+        if i and i % width == 0:
+            inputs += idle(40 if on_cpu else 20)
+        inputs.append(mx.stop_gradient(array))
+    return _wait(inputs)[0]
 
 
 def after(array: mx.array, token: mx.array) -> mx.array:

@@ -162,7 +162,7 @@ class _Tape:
         tokens = [finished([outputs[0], *sums.values()])]
         for step in reversed(self._steps):
             if updated := _step_back(step, arrays, wanted, sums, tokens[-1]):
-                tokens.append(released(updated) if len(self._steps) > 1 else finished(updated))
+                tokens.append(self._token(updated, [arrays[p] for p in step.writes]))
         # Listing every token, first to last, keeps MLX's recursive graph walks shallow.
         done = finished(tokens)
         # The outputs' sums go on into the first run's graph, to arrays that no snapshot found.
@@ -170,6 +170,12 @@ class _Tape:
             after(sums[p].astype(x.dtype), done) if p in sums else zeros(x)
             for p, x in enumerate(arrays)
         ]
+
+    def _token(self, gradients: Arrays, outputs: Arrays) -> mx.array:
+        """Wait for a step's gradients. Ordering them costs time, so it is for large blocks."""
+        if len(gradients) > 3 and sum(output.nbytes for output in outputs) >= 2**19:
+            return released(gradients, parts=16)
+        return released(gradients) if len(self._steps) > 1 else finished(gradients)
 
     def _jvp(self, arrays: Arrays, tangents: Tangents) -> Arrays:
         for step in self._steps:

@@ -78,3 +78,25 @@ def test_transformer_encoder_with_dropout(compiled):
 def test_only_callable_modules(bad):
     with pytest.raises(TypeError, match=r"\[checkpoint_inplace\]"):
         checkpoint_inplace(bad)
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "second order", "vmap", "jvp"])
+def test_a_block_large_enough_to_have_its_gradients_ordered(how):
+    def scenario(wrap):
+        block, x = wrap(Block(dropout=0)), mx.random.normal((2, 2**14, 8))
+
+        def gradients(x):
+            return nn.value_and_grad(block, lambda: block(x).square().mean())()[1]
+
+        def penalty(x):
+            return sum(g.square().sum() for _, g in tree_flatten(gradients(x)))
+
+        return {
+            "eager": lambda: gradients(x),
+            "compiled": lambda: mx.compile(gradients, inputs=block.state)(x),
+            "second order": lambda: 1e4 * mx.grad(penalty)(x),
+            "vmap": lambda: mx.vmap(gradients)(x),
+            "jvp": lambda: mx.jvp(penalty, [x], [x]),
+        }[how]()
+
+    assert_unchanged_by(checkpoint_inplace, scenario, 1e-3)
