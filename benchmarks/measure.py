@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+
+from mlx_nn_utils.trees import leaves
 
 Contenders = dict[str, Callable[[], Any]]
 """Functions that each build the same tree of arrays, by name. The first is the reference."""
@@ -95,9 +96,9 @@ def measure(build: Callable[[], Any], start: Callable[[], None] = lambda: None) 
 
 
 def relative_error(result: Any, reference: Any) -> float:
-    """Give the norm of the difference over the reference's norm, for the worst part of a tuple."""
+    """Give the norm of the difference over the reference's norm, summed over a tuple's parts."""
     if isinstance(reference, tuple):
-        return max(map(relative_error, result, reference))
-    ours, theirs = ([x.astype(mx.float32) for _, x in tree_flatten(t)] for t in (result, reference))
+        return sum(map(relative_error, result, reference))
+    ours, theirs = ([x.astype(mx.float32) for x in leaves(t)] for t in (result, reference))
     difference = sum(float((a - b).square().sum()) for a, b in zip(ours, theirs, strict=True))
     return float((difference / sum(float(b.square().sum()) for b in theirs)) ** 0.5)

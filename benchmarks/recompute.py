@@ -9,9 +9,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.nn.utils import checkpoint as stock_checkpoint
-from mlx.utils import tree_flatten
 
 from mlx_nn_utils import checkpoint_inplace, policies
+from mlx_nn_utils.trees import leaves
 
 from .measure import Figure, race
 from .models import layers_loss, normal, transformer
@@ -25,7 +25,7 @@ def _step(wrap: Callable[[Any], Any], depth: int, x: mx.array) -> Callable[[], A
 
 def _products(step: Callable[[], Any]) -> int:
     graph = io.StringIO()
-    mx.export_to_dot(graph, *(array for _, array in tree_flatten(step())))
+    mx.export_to_dot(graph, *leaves(step()))
     return len(re.findall('label ="(?:Matmul|AddMM)"', graph.getvalue()))
 
 

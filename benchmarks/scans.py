@@ -60,7 +60,7 @@ def _stock(depth: int, x: mx.array) -> Callable[[], Any]:
 
 
 def _scanned(depth: int, x: mx.array) -> Callable[[], Any]:
-    model = ScannedModule(transformer(depth, x.shape[-1]).layers, segment_size=8)
+    model: nn.Module = ScannedModule(transformer(depth, x.shape[-1]).layers, segment_size=8)
     mx.eval(model.parameters())
 
     def step() -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.optimizers import Adam
-from mlx.utils import tree_flatten
 
 from mlx_nn_utils import make_train_step
+from mlx_nn_utils.trees import leaves
 
 from .measure import Figure, race
 from .models import layers_loss, normal, transformer
@@ -30,7 +30,7 @@ def run(rounds: int) -> Iterator[Figure]:
     result = race("Step", pieces, rounds, 1e-3)
     yield result.figure("memory", "8 micro-batches", "the whole batch")
     one = race("Step", {"one": _ours(batch[:4])}, rounds).samples["one"]["memory"]
-    accumulator = sum(p.nbytes for _, p in tree_flatten(_model().parameters())) / 2**20
+    accumulator = sum(p.nbytes for p in leaves(_model().parameters())) / 2**20
     eight = result.samples["8 micro-batches"]["memory"]
     peer = [peak + accumulator for peak in one]
     yield Figure("Step: memory of 8 micro-batches", "MiB", eight, "one, plus the sums", peer, 1.2)

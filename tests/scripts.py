@@ -10,8 +10,6 @@ from ranks import end
 
 ROOT = Path(__file__).parents[1]
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Ranks that share MLX's cache of CPU kernels can load one that is half written.
-OWN_KERNELS = 'export TMPDIR="${TMPDIR:-/tmp}/mlx-rank-$MLX_RANK"; mkdir -p "$TMPDIR"; exec "$@"'
 
 
 def run(*arguments, cwd, ranks=1, status=0):
@@ -19,8 +17,9 @@ def run(*arguments, cwd, ranks=1, status=0):
     command = [sys.executable, *map(str, arguments)]
     if ranks > 1:
         launcher = Path(sys.executable).with_name("mlx.launch")
-        options = ["--backend", "ring", "-n", str(ranks), "-p", str(free_port()), "--"]
-        command = [launcher, *options, "sh", "-c", OWN_KERNELS, "sh", *command]
+        options = ["--backend", "ring", "-n", str(ranks), "-p", str(free_port())]
+        # Ranks that share MLX's cache of CPU kernels can load one that is half written.
+        command = [launcher, *options, "--env", "MLX_DISABLE_COMPILE=1", "--", *command]
     with subprocess.Popen(
         command,
         cwd=cwd,

@@ -64,15 +64,6 @@ def count_operations(tree, pattern):
     return len(re.findall(rf'label ="(?:{pattern})"', dot.getvalue()))
 
 
-def peak_memory(build):
-    """Give the bytes that evaluating ``build()`` needs beyond what is resident."""
-    mx.synchronize()
-    mx.reset_peak_memory()
-    resident = mx.get_active_memory()
-    mx.eval(build())
-    return mx.get_peak_memory() - resident
-
-
 class Tally:
     """Counts runs where no snapshot can wind the count back."""
 

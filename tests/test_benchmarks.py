@@ -44,7 +44,7 @@ def test_the_drawing_labels_each_peak(tmp_path):
 
 
 def test_the_command_names_the_machine_and_reports_a_group():
-    output = run("-m", "benchmarks", "scans", "--rounds", 1, cwd=ROOT)
+    output = run("-m", "benchmarks", "recompute", "--rounds", 1, cwd=ROOT)
     assert "BLAS on the CPU: " in output
-    assert "| 1,024 steps: memory of scan |" in output
+    assert "| 16 layers: memory of checkpoint_inplace |" in output
     assert "choose from" in run("-m", "benchmarks", "scan", cwd=ROOT, status=2)

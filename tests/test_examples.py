@@ -32,7 +32,7 @@ def test_finetune_lora_saves_adapters_that_mlx_lm_generates_from(ranks, two_bloc
     from mlx_lm import generate, load
     from mlx_lm.tuner.trainer import default_loss
 
-    options = "--model", two_blocks, "--steps", 10, "--length", 64, "--learning-rate", 1e-3
+    options = "--model", two_blocks, "--steps", 10, "--length", 64, "--learning-rate", 1e-4
     output = run(EXAMPLES / "finetune_lora.py", TEXT, *options, cwd=tmp_path, ranks=ranks)
     first, last = losses(output)
     assert last < 0.8 * first
