@@ -80,19 +80,19 @@ def released(arrays: Sequence[mx.array], parts: int = 1) -> mx.array:
     to run; idle ones fill that queue, where the next buffers would.
     """
     on_cpu = mx.default_device() == mx.cpu
-    # Every zero is one array once compiled, and simplifying takes the square of its uses.
-    (anchor,) = mx.depends([mx.array(0.0)], [mx.array(0.0)])
-
-    def idle(count: int) -> Arrays:
-        return [mx.depends([anchor], [anchor])[0] for _ in range(count)]
-
-    inputs = [mx.array(0.0), *idle(110 if on_cpu else 0)]
+    inputs = [mx.array(0.0), *_idle(110 if on_cpu else 0)]
     width = math.ceil(len(arrays) / parts)
     for i, array in enumerate(arrays):
         if i and i % width == 0:
-            inputs += idle(40 if on_cpu else 20)
+            inputs += _idle(40 if on_cpu else 20)
         inputs.append(mx.stop_gradient(array))
     return _wait(inputs)[0]
+
+
+def _idle(count: int) -> Arrays:
+    # No scalar: compiling merges those, and then takes the square of their uses.
+    source = [mx.array([0.0])]
+    return [mx.depends(source, [])[0] for _ in range(count)]
 
 
 def after(array: mx.array, token: mx.array) -> mx.array:
