@@ -117,9 +117,8 @@ class GradientAverager(Opaque):
         )
         plan = self._plans.get(key)
         if plan is None:
-            plan = self._fill(
-                [x for _, x in named], self._agreed_order(named, weighted, limit), limit
-            )
+            order = self._agreed_order(named, weighted, limit)
+            plan = self._fill([x for _, x in named], order, limit)
             if len(self._plans) == _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan
