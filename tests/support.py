@@ -91,6 +91,17 @@ class Block(nn.Module):
         return x + scale * self.mlp(self.norm(x))
 
 
+def counted_block(tally):
+    """Make a class of blocks that tick ``tally`` at each call."""
+
+    class Counted(Block):
+        def __call__(self, x):
+            tally.tick()
+            return super().__call__(x)
+
+    return Counted
+
+
 class TokenModel(nn.Module):
     """A tiny language model."""
 

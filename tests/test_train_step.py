@@ -12,6 +12,7 @@ from support import (
     TokenModel,
     assert_close,
     assert_unchanged_by,
+    counted_block,
     token_batch,
     token_loss,
     update_by_hand,
@@ -214,20 +215,15 @@ def test_a_frozen_model_stays_as_it_is(make):
 
 def test_remat_policy_recomputes_blocks_in_one_trace_and_leaves_the_model_alone():
     tally = Tally()
-
-    class Counted(Block):
-        def __call__(self, x):
-            tally.tick()
-            return super().__call__(x)
-
+    counted = counted_block(tally)
     model = TokenModel()
-    model.blocks = [Counted(), Counted()]
+    model.blocks = [counted(), counted()]
     model.blocks[1].extra = nn.Linear(1, 1)
     policy = policies.save_only_these_names("extra")
     step = make_train_step(model, token_loss, optim.Adam(0.1), remat_policy=policy)
     for i in range(3):
         step(*token_batch(i))
-    assert (tally.read(), type(model.blocks[0])) == (4, Counted)
+    assert (tally.read(), type(model.blocks[0])) == (4, counted)
 
 
 def test_remat_policy_says_when_it_cannot_apply():

@@ -11,6 +11,7 @@ from support import (
     assert_close,
     assert_unchanged_by,
     count_operations,
+    counted_block,
     loss_and_state,
 )
 
@@ -49,18 +50,13 @@ def test_a_copy_is_checkpointed_and_uses_its_own_weights(clone):
 
 def test_idempotent_and_undone():
     tally = Tally()
-
-    class Counted(Block):
-        def __call__(self, x):
-            tally.tick()
-            return super().__call__(x)
-
-    block = Counted()
+    counted = counted_block(tally)
+    block = counted()
     attributes = set(vars(block))
     assert recomputes(checkpoint_inplace(checkpoint_inplace(block)))
     assert tally.read() == 2
     assert not recomputes(checkpoint_inplace(block, enabled=False))
-    assert (type(block), set(vars(block))) == (Counted, attributes)
+    assert (type(block), set(vars(block))) == (counted, attributes)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
