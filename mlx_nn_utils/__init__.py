@@ -1,7 +1,9 @@
 """Training utilities for MLX whose gradients are those of the plain computation."""
 
 from . import policies
-from .cut_point import CutPoint
+from .chunking.chunked import chunked_loss
+from .chunking.cut_point import CutPoint
+from .chunking.nonzero import nonzero_mean, nonzero_scale
 from .distributed.averager import GradientAverager
 from .distributed.sharding import mark_sharding
 from .mirror import (
@@ -12,12 +14,10 @@ from .mirror import (
     contains_array_leaf,
     value_and_grad,
 )
-from .nonzero import nonzero_mean, nonzero_scale
-from .recompute.chunked import chunked_loss
 from .recompute.remat import checkpoint_inplace, remat
 from .recompute.scan import scan
 from .recompute.scanned_module import ScannedModule
-from .train_step import StepResult, make_train_step
+from .training.step import StepResult, make_train_step
 from .trees import merge, partition
 
 __all__ = [

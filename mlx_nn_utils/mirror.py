@@ -10,7 +10,7 @@ import mlx.nn as nn
 
 from . import trees
 from .distributed.buckets import Bucket, fill_buckets, reduce_buckets
-from .parameters import lent
+from .modules.parameters import swapped_parameters
 from .policies import Policy, nothing_saveable
 from .recompute.remat import remat
 
@@ -33,7 +33,7 @@ def value_and_grad(model: nn.Module, fn: Callable[..., Any]) -> Callable[..., tu
     """
 
     def traced(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        with lent(model, params):
+        with swapped_parameters(model, params):
             value = fn(*args, **kwargs)
         return value[0] if isinstance(value, (list, tuple)) and value else value, value
 

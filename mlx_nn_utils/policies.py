@@ -89,6 +89,6 @@ def require_matches(policy: Policy, paths: Collection[str]) -> None:
             raise ValueError(f"[save_only_these_names] No submodule has the path {name!r}. {hint}.")
 
 
-def lenient(policy: Policy) -> Policy:
+def without_path_check(policy: Policy) -> Policy:
     """Give ``policy`` without the check of its paths, for blocks that do not all have them."""
     return policy.__call__ if isinstance(policy, _Names) else policy

@@ -1,1 +1,4 @@
-"""Averaging and sharding over ``mx.distributed``."""
+"""Buckets, the averager, the check that ranks agree, and sharding, all on ``mx.distributed``.
+
+It works on trees of arrays, and knows no model.
+"""

@@ -7,10 +7,10 @@ from typing import Any
 import mlx.core as mx
 
 from .. import trees
-from ..handles import is_tracing_error
+from .._mlx.handles import is_tracing_error
 from ..precision import is_float
 from ..rows import require_count
-from ..state.kinds import Opaque
+from ..state.handlers import Opaque
 from . import streams
 from .agreement import agree, layout
 from .buckets import Bucket, fill_buckets, reduce_buckets

@@ -1,5 +1,6 @@
 """Keeping the outputs of chosen submodules, so that a recomputation skips them.
 
+Note [Kept calls]
 A lazy value cannot be marked as saved, for the graph keeps its producer. A call can: in the
 replay it becomes a small region of its own, whose outputs are the stored arrays.
 """
@@ -14,13 +15,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import trees
-from ..handles import node_id
+from .._mlx.handles import node_id
+from .._mlx.nodes import Arrays
+from ..engine.region import Region, replay_error, require_alike
+from ..engine.rules import Call
+from ..engine.tape import Tape
+from ..modules.hooks import Level, hooked
 from ..precision import is_float
-from ..state.kinds import Opaque
-from .hooks import KEEP, hooked
-from .nodes import Arrays
-from .recording import Recording, replay_error, repoint, require_alike
-from .tape import Call, connect
+from ..state.handlers import Opaque
 
 
 class _Kept(NamedTuple):
@@ -30,34 +32,53 @@ class _Kept(NamedTuple):
     inner: list["_Kept"]
 
 
-def run_keeping(recording: Recording, modules: list[nn.Module]) -> Any:
-    """Make the recorded call, to be recomputed except for the outputs of ``modules``."""
-    store = _Store()
-    result, handles = recording.run(store.on(modules))
-    _connect(recording, handles, modules, store.kept, {})
-    return result
+class KeepingRegion(Region):
+    """A region whose replays reuse the outputs of ``modules``. Set those before it runs."""
+
+    modules: list[nn.Module]
+    _kept: list[_Kept]
+    _hook: "_Hook"
+
+    def run(self, token: mx.array | None = None) -> tuple[Any, Arrays]:
+        self._kept = []
+        self._hook = _Store(self._kept)
+        return super().run(token)
+
+    def as_call(self) -> Call:
+        outline = trees.map_leaves(lambda _: None, self._kept)
+        inputs = self.inputs + trees.leaves(self._kept)
+        return Call(partial(self._replay_with_kept, outline), inputs, self.outputs)
+
+    def _replay_with_kept(self, outline: Any, arrays: Arrays) -> Arrays:
+        count = len(self.inputs)
+        self._hook = _Reuse(self.modules, trees.with_leaves(outline, arrays[count:]))
+        return self.replay(arrays[:count])
+
+    def _call(self) -> Any:
+        hook = self._hook
+        del self._hook
+        with hook.on(self.modules):
+            return super()._call()
 
 
-def _connect(
-    recording: Recording,
-    handles: Arrays,
-    modules: list[nn.Module],
-    kept: list[_Kept],
-    stored: dict[int, mx.array],
-) -> None:
-    """Connect a call whose replay reuses ``kept``, and whose outputs may be ``stored`` ones."""
-    nodes = [node_id(output) for output in recording.outputs]
-    outputs = [stored.get(node, y) for node, y in zip(nodes, recording.outputs, strict=True)]
-    outline = trees.map_leaves(lambda _: None, kept)
-    replay = partial(_replay, recording, modules, outline)
-    connected = connect([Call(replay, recording.inputs + trees.leaves(kept), outputs)])
-    repoint(handles, dict(zip(nodes, connected, strict=True)))
+class _KeptCall(KeepingRegion):
+    """A submodule's call within a replay, whose results are those that the first run stored."""
 
+    def __init__(self, call: Any, args: Any, kwargs: Any, chosen: set[int], kept: _Kept) -> None:
+        super().__init__(call, args, kwargs)
+        self.modules = [e.obj for e in self.snapshot.entries if id(e.obj) in chosen]
+        self._stored, self._kept = kept
 
-def _replay(recording: Recording, modules: list[nn.Module], outline: Any, arrays: Arrays) -> Arrays:
-    count = len(recording.inputs)
-    reuse = _Reuse(modules, trees.with_leaves(outline, arrays[count:]))
-    return recording.replay(arrays[:count], reuse.on(modules))
+    def run(self, token: mx.array | None = None) -> tuple[Any, Arrays]:
+        self._hook = _Reuse(self.modules, self._kept)
+        result, handles = Region.run(self, token)
+        require_alike(self._stored, _floats(result))
+        self._by_node = dict(zip(map(node_id, _floats(result)), self._stored, strict=True))
+        return result, handles
+
+    def as_call(self) -> Call:
+        outputs = [self._by_node.get(node_id(y), y) for y in self.outputs]
+        return super().as_call()._replace(outputs=outputs)
 
 
 def _floats(result: Any) -> Arrays:
@@ -74,7 +95,7 @@ class _Hook(Opaque):
     def on(self, modules: list[nn.Module]) -> Iterator[None]:
         outer = _acting.set(self)
         try:
-            with hooked(modules, KEEP, self):
+            with hooked(modules, Level.KEEP, self):
                 yield
         finally:
             _acting.reset(outer)
@@ -91,17 +112,17 @@ class _Hook(Opaque):
 class _Store(_Hook):
     """Stores outputs in the first run."""
 
-    def __init__(self) -> None:
-        self.kept: list[_Kept] = []
+    def __init__(self, kept: list[_Kept]) -> None:
+        self._kept = kept
 
     def _intercept(self, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        outer, self.kept = self.kept, []
+        outer, self._kept = self._kept, []
         outputs: Arrays = []
-        outer.append(_Kept(outputs, self.kept))
+        outer.append(_Kept(outputs, self._kept))
         try:
             result = call(*args, **kwargs)
         finally:
-            self.kept = outer
+            self._kept = outer
         outputs += map(mx.stop_gradient, _floats(result))
         return result
 
@@ -116,11 +137,5 @@ class _Reuse(_Hook):
     def _intercept(self, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._remaining:
             raise replay_error("called a kept submodule more often than the first run")
-        outputs, inner = self._remaining.pop()
-        recording = Recording(call, args, kwargs, None)
-        modules = [e.obj for e in recording.snapshot.entries if id(e.obj) in self._chosen]
-        result, handles = recording.run(_Reuse(modules, inner).on(modules))
-        require_alike(outputs, _floats(result))
-        stored = dict(zip(map(node_id, _floats(result)), outputs, strict=True))
-        _connect(recording, handles, modules, inner, stored)
-        return result
+        with Tape() as tape:
+            return tape.record(_KeptCall(call, args, kwargs, self._chosen, self._remaining.pop()))

@@ -8,6 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 import mlx.nn as nn
 
 from .. import trees
+from ..engine.region import Region
+from ..engine.tape import Tape
+from ..modules.blocks import submodule_paths
+from ..modules.hooks import Level, set_hook
 from ..policies import (
     Policy,
     everything_saveable,
@@ -15,9 +19,7 @@ from ..policies import (
     require_matches,
     require_policy,
 )
-from .hooks import RECOMPUTE, set_hook
-from .keeping import run_keeping
-from .recording import Recording
+from .keeping import KeepingRegion
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
@@ -96,7 +98,7 @@ def checkpoint_inplace(
     require_policy(policy)
     if enabled:
         require_matches(policy, submodule_paths(module))
-    set_hook(module, RECOMPUTE, RecomputeHook(policy) if enabled else None)
+    set_hook(module, Level.RECOMPUTE, RecomputeHook(policy) if enabled else None)
     return module
 
 
@@ -110,28 +112,25 @@ class RecomputeHook:
         return _call(call, args, kwargs, None, self.policy)
 
 
-def submodule_paths(module: nn.Module) -> list[str]:
-    """List the paths that a policy sees in ``module``."""
-    return [path for path, _ in module.named_modules() if path]
-
-
 def _call(fn: Any, args: Any, kwargs: Any, params: Any, policy: Policy) -> Any:
     if policy is everything_saveable:
         return fn(*args, **kwargs)
-    recording = Recording(fn, args, kwargs, params)
     if policy is nothing_saveable:
-        return run_keeping(recording, [])
-    named = list(_submodules(recording, fn, params))
-    require_matches(policy, {path for path, _ in named})
-    chosen = {id(m): m for path, m in named if callable(m) and policy(path, m)}
-    return run_keeping(recording, list(chosen.values()))
+        region = Region(fn, args, kwargs, params)
+    else:
+        region = KeepingRegion(fn, args, kwargs, params)
+        named = list(_submodules(region, fn, params))
+        require_matches(policy, {path for path, _ in named})
+        region.modules = list({id(m): m for p, m in named if callable(m) and policy(p, m)}.values())
+    with Tape() as tape:
+        return tape.record(region)
 
 
-def _submodules(recording: Recording, fn: Any, params: Any) -> Iterator[tuple[str, nn.Module]]:
+def _submodules(region: Region, fn: Any, params: Any) -> Iterator[tuple[str, nn.Module]]:
     """Name the modules that a call can reach, each from the outermost module that holds it."""
     own = params if isinstance(params, nn.Module) else getattr(fn, "__self__", fn)
     roots = list(trees.named_leaves(params)) if type(params) is dict else []
-    roots += [("", own), *(("", entry.obj) for entry in recording.snapshot.entries)]
+    roots += [("", own), *(("", entry.obj) for entry in region.snapshot.entries)]
     seen: set[int] = set()
     for prefix, root in roots:
         if not isinstance(root, nn.Module) or id(root) in seen:

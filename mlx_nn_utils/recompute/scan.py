@@ -8,8 +8,10 @@ from typing import Any
 import mlx.core as mx
 
 from .. import trees
-from ..rows import count_rows, require_count, split_rows
-from .tape import in_sequence
+from .._mlx.splitting import split_rows
+from ..engine.region import Region
+from ..engine.tape import Tape
+from ..rows import count_rows, require_count
 
 _Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -41,9 +43,9 @@ def scan(fn: _Step, init: Any, xs: Any, *, segment_size: int | None = None) -> t
     size = math.isqrt(length - 1) + 1 if segment_size is None else segment_size
     require_count(size, "[scan] segment_size")
     carry, ys = init, []
-    with in_sequence() as run:
+    with Tape() as tape:
         for segment in split_rows(xs, range(size, length, size)):
-            carry, y = run(partial(_loop, fn), carry, segment)
+            carry, y = tape.record(Region(partial(_loop, fn), (carry, segment)))
             ys.append(y)
     return carry, _gather(ys)
 

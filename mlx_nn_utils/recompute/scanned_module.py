@@ -8,12 +8,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import trees
-from ..handles import alias, node_id
+from .._mlx.handles import alias, node_id
+from .._mlx.splitting import unstack
+from ..modules.blocks import submodule_paths
 from ..policies import Policy, nothing_saveable, require_matches, require_policy
-from ..rows import require_count, unstack
+from ..rows import require_count
 from ..state.snapshot import Snapshot, walk
-from .remat import remat, submodule_paths
-from .stacking import Fold
+from .remat import remat
+from .stacking import Combiner
 
 
 class ScannedModule(nn.Module):
@@ -46,7 +48,7 @@ class ScannedModule(nn.Module):
         require_count(segment_size, "[ScannedModule] segment_size")
         require_policy(policy)
         require_matches(policy, submodule_paths(layers[0]))
-        self.stacked = Fold(mx.stack)(layers)
+        self.stacked = Combiner(mx.stack)(layers)
         _require_independent(self.stacked, layers)
         self.num_layers = len(layers)
         self.policy = policy
@@ -60,7 +62,7 @@ class ScannedModule(nn.Module):
         for start in range(0, self.num_layers, self.segment_size):
             segment = partial(_run, view.layers[start : start + self.segment_size], self.policy)
             x = remat(segment, enabled=self.segment_size > 1)(x, args, kwargs)
-        if before.moved() or any(not entry.kind.generator for entry, _ in before.changes()):
+        if before.moved() or any(not entry.handler.generator for entry, _ in before.changes()):
             view.write_back()
         return x
 
@@ -83,9 +85,9 @@ class _Unstacked:
 
     def __init__(self, stacked: nn.Module, count: int) -> None:
         self._rows: dict[int, tuple[mx.array, list[mx.array]]] = {}
-        folds = [Fold(partial(_row, self._rows, count, i)) for i in range(count)]
-        self.layers = [fold([stacked]) for fold in folds]
-        self._sources = {id(copy): values[0] for values, copy in folds[0].made.values()}
+        copiers = [Combiner(partial(_row, self._rows, count, i)) for i in range(count)]
+        self.layers = [copy([stacked]) for copy in copiers]
+        self._sources = {id(copy): values[0] for values, copy in copiers[0].made.values()}
 
     def write_back(self) -> None:
         unchanged = {tuple(map(node_id, rows)): whole for whole, rows in self._rows.values()}
@@ -94,7 +96,7 @@ class _Unstacked:
             whole = unchanged.get(tuple(map(node_id, rows)))
             return mx.stack(rows) if whole is None else whole
 
-        Fold(restack, into=self._sources)(self.layers)
+        Combiner(restack, into=self._sources)(self.layers)
 
 
 def _row(cache: dict[int, Any], count: int, index: int, arrays: list[mx.array]) -> mx.array:

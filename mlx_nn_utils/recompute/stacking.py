@@ -1,4 +1,4 @@
-"""Folding like modules into one module of the same class."""
+"""Combining like modules into one module of the same class."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import trees
+from ..modules.hooks import HOOKS, Level, plain_class, set_hook, stack_without
 from ..state.fingerprint import fingerprint
 from ..state.snapshot import Snapshot
-from .hooks import KEEP, RECOMPUTE, plain_class, set_hook
 
 
-class Fold:
+class Combiner:
     """Copies the first of some like modules, with ``combine(arrays)`` in place of each array.
 
     Unlike ``copy.deepcopy`` it shares plain attributes, so compiled activations are no obstacle.
@@ -30,49 +30,54 @@ class Fold:
         combine: Callable[[list[mx.array]], mx.array],
         into: dict[int, nn.Module] | None = None,
     ) -> None:
-        self._combine = combine
+        self._combine_arrays = combine
         self._into = into or {}
         self._filled: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
         self.made: dict[int, tuple[list[Any], Any]] = {}
 
     def __call__(self, layers: list[nn.Module]) -> nn.Module:
-        """Fold ``layers``; raise ValueError at their first difference, with nothing changed."""
-        folded: nn.Module = self._fold(layers, "")
+        """Combine ``layers``; raise ValueError at their first difference, with nothing changed."""
+        combined: nn.Module = self._combine(layers, "")
         for module, items, attributes in self._filled:
             for store, contents in ((module, items), (vars(module), attributes)):
                 dict.clear(store)
                 dict.update(store, contents)
-            set_hook(module, KEEP, None)
-        return folded
+            set_hook(module, Level.KEEP, None)
+        return combined
 
-    def _fold(self, values: list[Any], path: str) -> Any:
+    def _combine(self, values: list[Any], path: str) -> Any:
         first = values[0]
         for i, other in enumerate(values[1:], 1):
             if not _alike(first, other):
                 raise _difference(i, path, f"{_show(other)} against {_show(first)}")
         if isinstance(first, (mx.array, nn.Module)):
-            return self._fold_once(values, path)
+            return self._combine_once(values, path)
         if trees.is_branch(first):
             keys = [key for key, _ in trees.children(first)]
-            folded = [self._fold([v[key] for v in values], trees.join(path, key)) for key in keys]
-            return trees.with_children(first, folded)
+            combined = [
+                self._combine([v[key] for v in values], trees.join(path, key)) for key in keys
+            ]
+            return trees.with_children(first, combined)
         return set(first) if type(first) is set else first
 
-    def _fold_once(self, values: list[Any], path: str) -> Any:
+    def _combine_once(self, values: list[Any], path: str) -> Any:
         """Keep what is tied within a layer tied."""
         key = id(values[0])
         if key not in self.made:
             is_array = isinstance(values[0], mx.array)
-            self.made[key] = values, self._combine(values) if is_array else self._new(values[0])
+            self.made[key] = (
+                values,
+                self._combine_arrays(values) if is_array else self._new(values[0]),
+            )
             if not is_array:
-                items = self._fold([dict(module) for module in values], path)
-                attributes = self._fold([_attributes(module, path) for module in values], path)
+                items = self._combine([dict(module) for module in values], path)
+                attributes = self._combine([_attributes(module, path) for module in values], path)
                 self._filled.append((self.made[key][1], items, attributes))
-        earlier, folded = self.made[key]
+        earlier, combined = self.made[key]
         for i, (value, before) in enumerate(zip(values, earlier, strict=True)):
             if value is not before:
                 raise _difference(i, path, "a value of its own against a tied one")
-        return folded
+        return combined
 
     def _new(self, module: nn.Module) -> Any:
         cls = plain_class(module)
@@ -80,8 +85,8 @@ class Fold:
 
 
 def _attributes(module: nn.Module, path: str) -> dict[str, Any]:
-    dropped = (KEEP,) if path else (KEEP, RECOMPUTE)
-    return {name: value for name, value in vars(module).items() if name not in dropped}
+    own = {name: value for name, value in vars(module).items() if name != HOOKS}
+    return own | stack_without(module, [Level.KEEP] if path else [Level.KEEP, Level.RECOMPUTE])
 
 
 def _alike(first: Any, other: Any) -> bool:

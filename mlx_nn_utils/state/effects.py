@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 
 from .. import trees
-from ..handles import alias, overwrite, random_key, set_random_key
-from .kinds import kind_of
+from .._mlx.handles import alias, overwrite, random_key, set_random_key
+from .handlers import handler_of
 from .snapshot import Snapshot, walk
 
 _Maker = Callable[[list[Any], list[mx.array]], Any]
@@ -34,7 +34,7 @@ class Effects:
         self._key = reader.output(random_key())
         self._moves = [(i, reader.output(before.arrays[i])) for i in before.moved()]
         for entry, contents in before.changes():
-            if entry.kind.generator:
+            if entry.handler.generator:
                 self.repeatable = False
             else:
                 position = before.positions[id(entry.obj)] - len(before.arrays)
@@ -86,7 +86,7 @@ class _Reader:
             return partial(_branch, trees.with_children(obj, [None] * len(values)), values)
         if type(obj) is set:
             return partial(_set, [self.place(member) for member in obj])
-        if kind_of(obj) is None:
+        if handler_of(obj) is None:
             return partial(_itself, obj, [])
         self._effects.repeatable = False
         inside = walk([obj], {id(entry.obj) for entry in self._before.entries})[1]

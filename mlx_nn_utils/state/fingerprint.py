@@ -28,7 +28,7 @@ def fingerprint(snapshot: Snapshot) -> Hashable:
     types: list[type] = []
     values: list[Hashable] = []
     for entry in snapshot.entries:
-        held = entry.parts if entry.kind.generator else entry.parts + entry.contents
+        held = entry.parts if entry.handler.generator else entry.parts + entry.contents
         types += map(type, held)
         values.append(len(held))
         values += [

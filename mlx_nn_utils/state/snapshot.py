@@ -9,8 +9,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..handles import alias, node_id, overwrite, random_key, set_random_key
-from .kinds import Kind, Opaque, global_generators, kind_of
+from .._mlx.handles import alias, node_id, overwrite, random_key, set_random_key
+from .handlers import Opaque, TypeHandler, global_generators, handler_of
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 
@@ -20,20 +20,20 @@ class Entry:
     """An object and what it held when it was seen."""
 
     obj: Any
-    kind: Kind
+    handler: TypeHandler
     contents: list[Any]
     parts: list[Any]
 
     def holds(self, contents: list[Any]) -> bool:
         """Tell whether ``contents`` is what the object held."""
-        if self.kind.copied:
+        if self.handler.copied:
             return contents == self.contents
         return len(contents) == len(self.contents) and all(map(is_, contents, self.contents))
 
     def write(self, contents: list[Any]) -> None:
         """Make the object hold ``contents``."""
-        assert self.kind.write is not None
-        self.kind.write(self.obj, contents)
+        assert self.handler.write is not None
+        self.handler.write(self.obj, contents)
 
 
 def walk(roots: Iterable[Any], known: Iterable[int] = ()) -> tuple[list[Entry], list[mx.array]]:
@@ -51,11 +51,11 @@ def walk(roots: Iterable[Any], known: Iterable[int] = ()) -> tuple[list[Entry], 
         seen.add(identity)
         if issubclass(type(obj), mx.array):
             arrays.append(obj)
-        elif (kind := kind_of(obj)) is not None:
-            contents, parts = kind.read(obj), kind.parts(obj)
-            entries.append(Entry(obj, kind, contents, parts))
+        elif (handler := handler_of(obj)) is not None:
+            contents, parts = handler.read(obj), handler.parts(obj)
+            entries.append(Entry(obj, handler, contents, parts))
             queue += parts
-            if not kind.copied and (
+            if not handler.copied and (
                 len(contents) < 64 or not ATOMS.issuperset(map(type, contents))
             ):
                 queue += contents
@@ -76,13 +76,13 @@ class Snapshot(Opaque):
     def __init__(self, *roots: Any) -> None:
         self.entries, self.arrays = walk([random_key(), roots, *global_generators()])
         self.values = [alias(array) for array in self.arrays]
-        self._mutable = [entry for entry in self.entries if entry.kind.write is not None]
+        self._mutable = [entry for entry in self.entries if entry.handler.write is not None]
         self.objects = [*self.arrays, *(entry.obj for entry in self.entries)]
         self.positions = dict(zip(map(id, self.objects), count()))
 
     def changes(self) -> list[tuple[Entry, list[Any]]]:
         """List the objects that have changed, each with its present contents."""
-        return [(e, now) for e in self._mutable if not e.holds(now := e.kind.read(e.obj))]
+        return [(e, now) for e in self._mutable if not e.holds(now := e.handler.read(e.obj))]
 
     def moved(self) -> list[int]:
         """List the positions of the handles that have been written to in place."""
@@ -91,13 +91,15 @@ class Snapshot(Opaque):
 
     def new_arrays(self, result: Any) -> list[mx.array]:
         """List the handles that have appeared in ``result`` or in the recorded objects."""
-        written = [contents for entry, contents in self.changes() if not entry.kind.copied]
+        written = [contents for entry, contents in self.changes() if not entry.handler.copied]
         return walk([result, *written], self.positions)[1]
 
     def forget_idle_generators(self) -> None:
         """Stop following generators that have not been drawn from: other threads may own them."""
         self._mutable = [
-            e for e in self._mutable if not e.kind.generator or not e.holds(e.kind.read(e.obj))
+            e
+            for e in self._mutable
+            if not e.handler.generator or not e.holds(e.handler.read(e.obj))
         ]
 
     def point(self, values: Sequence[mx.array]) -> None:
@@ -109,7 +111,7 @@ class Snapshot(Opaque):
     def restore(self, generators: bool = False) -> None:
         """Put the objects and their arrays back; Python's random generators only if asked."""
         for entry, _ in self.changes():
-            if generators or not entry.kind.generator:
+            if generators or not entry.handler.generator:
                 entry.write(entry.contents)
         self.point(self.values)
 

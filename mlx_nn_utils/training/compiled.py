@@ -7,10 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..handles import is_tracing_error, set_random_key
+from .._mlx.handles import is_tracing_error, set_random_key
 from ..state.effects import Effects
 from ..state.fingerprint import fingerprint
-from ..state.kinds import Opaque
+from ..state.handlers import Opaque
 from ..state.snapshot import Snapshot
 
 MAX_GRAPHS = 8

@@ -9,14 +9,15 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import trees
-from ..handles import random_key
-from ..parameters import lent
+from .._mlx.handles import random_key
+from .._mlx.splitting import split_rows
+from ..modules.parameters import swapped_parameters
+from ..modules.ties import Weights, replace_weights, trainable_weights
 from ..policies import Policy
 from ..precision import is_float, widen
-from ..rows import count_rows, split_rows
+from ..rows import count_rows
 from ..state.snapshot import walk
-from .blocks import recomputing
-from .weights import Weights, spread, trainable_weights
+from .recomputing import recomputing
 
 _RETURNS = "loss_fn must return loss, (loss, weight) or (loss, weight, metrics)"
 
@@ -40,7 +41,8 @@ def differentiate(
     weights = trainable_weights(model)
 
     def loss_at(values: Weights) -> tuple[mx.array, Any, Any]:
-        with lent(model, spread(model.parameters(), weights, values)), recomputing(model, policy):
+        params = replace_weights(model.parameters(), weights, values)
+        with swapped_parameters(model, params), recomputing(model, policy):
             return _unpack(loss_fn(model, *batch))
 
     (loss, weight, metrics), gradients = (

@@ -9,10 +9,10 @@ import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from .. import trees
+from .._mlx.handles import node_id
 from ..distributed.agreement import agree, checksum
 from ..distributed.averager import Donated, GradientAverager
 from ..distributed.streams import communication_stream
-from ..handles import node_id
 from ..precision import widen
 from .gradients import Means
 

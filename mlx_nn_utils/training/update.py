@@ -8,8 +8,8 @@ from mlx.optimizers import Optimizer
 
 from .. import trees
 from ..distributed.buckets import fill_buckets
+from ..modules.ties import Weights, replace_weights, trainable_weights
 from ..precision import widen
-from .weights import Weights, spread, trainable_weights
 
 _SHARDED = (
     *(nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear),
@@ -69,9 +69,9 @@ def apply_gradients(
         name: (g if scale is None else g * scale).astype(weights[name].dtype)
         for name, g in gradients.items()
     }
-    optimizer.update(model, spread(model.trainable_parameters(), weights, scaled))
+    optimizer.update(model, replace_weights(model.trainable_parameters(), weights, scaled))
     updated = dict(trees.named_leaves(model.parameters()))
-    model.update(spread(params, weights, updated))
+    model.update(replace_weights(params, weights, updated))
 
 
 def evaluate_update(model: nn.Module, optimizer: Optimizer) -> None:

@@ -40,7 +40,7 @@ def _nothing(_: Any) -> list[Any]:
     return []
 
 
-class Kind(NamedTuple):
+class TypeHandler(NamedTuple):
     """The way to handle the objects of one type."""
 
     read: Callable[[Any], list[Any]] = _nothing
@@ -109,12 +109,12 @@ class _Slot:
             self.member.__delete__(self.owner)
 
 
-def _attributes(*names: str) -> Kind:
-    return Kind(parts=lambda obj: [getattr(obj, name) for name in names])
+def _attributes(*names: str) -> TypeHandler:
+    return TypeHandler(parts=lambda obj: [getattr(obj, name) for name in names])
 
 
-def _generator(get: Callable[[Any], Any], put: Callable[[Any, Any], None]) -> Kind:
-    return Kind(
+def _generator(get: Callable[[Any], Any], put: Callable[[Any, Any], None]) -> TypeHandler:
+    return TypeHandler(
         lambda obj: [pickle.dumps(get(obj))],
         lambda obj, contents: put(obj, pickle.loads(contents[0])),
         copied=True,
@@ -130,42 +130,42 @@ def _transformed_parts(fn: Any) -> list[Any]:
     return [part for part in gc.get_referents(fn) if not isinstance(part, type)]
 
 
-_DICT = Kind(lambda obj: [*obj, *obj.values()], _write_dict)
-_CLASS = Kind(read_class, write_class, lambda cls: list(cls.__bases__))
-_NDARRAY = Kind(lambda a: [a.shape, a.dtype.str, a.tobytes()], _write_ndarray, copied=True)
-_PLAIN: dict[type, Kind] = {
-    types.CellType: Kind(_read_cell, _write_cell),
-    types.FunctionType: Kind(parts=function_parts),
+_DICT = TypeHandler(lambda obj: [*obj, *obj.values()], _write_dict)
+_CLASS = TypeHandler(read_class, write_class, lambda cls: list(cls.__bases__))
+_NDARRAY = TypeHandler(lambda a: [a.shape, a.dtype.str, a.tobytes()], _write_ndarray, copied=True)
+_PLAIN: dict[type, TypeHandler] = {
+    types.CellType: TypeHandler(_read_cell, _write_cell),
+    types.FunctionType: TypeHandler(parts=function_parts),
     types.MethodType: _attributes("__func__", "__self__"),
     types.BuiltinMethodType: _attributes("__qualname__", "__self__"),
     types.MethodWrapperType: _attributes("__qualname__", "__self__"),
-    types.MappingProxyType: Kind(parts=gc.get_referents),
-    weakref.ref: Kind(parts=lambda ref: [ref()]),
+    types.MappingProxyType: TypeHandler(parts=gc.get_referents),
+    weakref.ref: TypeHandler(parts=lambda ref: [ref()]),
     slice: _attributes("start", "stop", "step"),
     staticmethod: _attributes("__func__"),
     classmethod: _attributes("__func__"),
     property: _attributes("fget", "fset"),
-    type(mx.vmap(abs)): Kind(parts=_transformed_parts),
-    mx.custom_function: Kind(parts=_transformed_parts),
-    Names: Kind(Names.read, Names.write),
-    _Slot: Kind(_Slot.read, _Slot.write),
+    type(mx.vmap(abs)): TypeHandler(parts=_transformed_parts),
+    mx.custom_function: TypeHandler(parts=_transformed_parts),
+    Names: TypeHandler(Names.read, Names.write),
+    _Slot: TypeHandler(_Slot.read, _Slot.write),
     random.Random: _generator(random.Random.getstate, random.Random.setstate),
 }
-_BASES: dict[type, Kind] = {
-    dict: Kind(_read_dict, _write_dict),
-    list: Kind(list, partial(_refill, list.extend)),
-    set: Kind(list, partial(_refill, set.update)),
-    deque: Kind(list, partial(_refill, deque.extend)),
-    bytearray: Kind(
+_BASES: dict[type, TypeHandler] = {
+    dict: TypeHandler(_read_dict, _write_dict),
+    list: TypeHandler(list, partial(_refill, list.extend)),
+    set: TypeHandler(list, partial(_refill, set.update)),
+    deque: TypeHandler(list, partial(_refill, deque.extend)),
+    bytearray: TypeHandler(
         lambda b: [bytes(b)], lambda b, c: _refill(bytearray.extend, b, c[0]), copied=True
     ),
-    tuple: Kind(parts=list),
-    frozenset: Kind(parts=list),
+    tuple: TypeHandler(parts=list),
+    frozenset: TypeHandler(parts=list),
     partial: _attributes("func", "args", "keywords"),
 }
 
 
-def _numpy_kind(cls: type) -> Kind | None:
+def _numpy_handler(cls: type) -> TypeHandler | None:
     """Know NumPy's types by name, so that importing this library does not import NumPy."""
     names = {base.__name__ for base in cls.__mro__}
     if "ndarray" in names:
@@ -179,7 +179,7 @@ def _numpy_kind(cls: type) -> Kind | None:
     return None
 
 
-def _instance_kind(cls: type) -> Kind | None:
+def _instance_handler(cls: type) -> TypeHandler | None:
     """Combine what a builtin base holds with the instance's class, attributes and slots."""
     base = next((_BASES[b] for b in cls.__mro__ if b in _BASES), None)
     has_dict = any("__dict__" in vars(b) for b in cls.__mro__)
@@ -192,7 +192,7 @@ def _instance_kind(cls: type) -> Kind | None:
     ]
     if not has_dict and not slots:
         return base
-    inherited = base or Kind()
+    inherited = base or TypeHandler()
 
     def parts(obj: Any) -> list[Any]:
         attributes = object.__getattribute__(obj, "__dict__") if has_dict else None
@@ -202,7 +202,7 @@ def _instance_kind(cls: type) -> Kind | None:
 
 
 @lru_cache(maxsize=1024)
-def _kind_of_type(cls: type) -> Kind | None:
+def _handler_of_type(cls: type) -> TypeHandler | None:
     if cls in _PLAIN:
         return _PLAIN[cls]
     if issubclass(cls, type):
@@ -211,20 +211,20 @@ def _kind_of_type(cls: type) -> Kind | None:
     if issubclass(cls, _CLOSED_TYPES) or packages & _LIVE_PACKAGES:
         return None
     if "numpy" in packages:
-        return _numpy_kind(cls)
-    return None if cls.__module__.partition(".")[0] in _VALUE_PACKAGES else _instance_kind(cls)
+        return _numpy_handler(cls)
+    return None if cls.__module__.partition(".")[0] in _VALUE_PACKAGES else _instance_handler(cls)
 
 
-def kind_of(obj: Any) -> Kind | None:
+def handler_of(obj: Any) -> TypeHandler | None:
     """Tell how to look inside ``obj``; None if it is a plain value or cannot be looked into."""
     if type(obj) is dict:
         return _DICT
-    kind = _kind_of_type(type(obj))  # type: ignore[arg-type]
-    if kind is _CLASS and (not is_users(obj.__module__) or issubclass(obj, enum.Enum)):
+    handler = _handler_of_type(type(obj))  # type: ignore[arg-type]
+    if handler is _CLASS and (not is_users(obj.__module__) or issubclass(obj, enum.Enum)):
         return None
-    if kind is _NDARRAY and (obj.nbytes > MAX_NUMPY_BYTES or obj.dtype.hasobject):
+    if handler is _NDARRAY and (obj.nbytes > MAX_NUMPY_BYTES or obj.dtype.hasobject):
         return None
-    return None if obj is mx.random.state else kind
+    return None if obj is mx.random.state else handler
 
 
 def global_generators() -> list[Any]:

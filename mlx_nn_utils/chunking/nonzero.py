@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .precision import is_float
+from ..precision import is_float
 
 _ROUNDING = 1e-6
 """A spread below this share of the largest entry is float32 rounding, not signal."""

@@ -6,12 +6,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import trees
-from .handles import alias, node_id
-from .precision import is_float, total
-from .recompute.nodes import Arrays, after, first, pull_back, released
-from .recompute.recording import Recording
-from .recompute.tape import Call, connect, connect_handles
+from .. import trees
+from .._mlx.handles import alias, node_id
+from .._mlx.nodes import Arrays, passthrough, pull_back
+from .._mlx.order import after, memory_barrier
+from ..engine.region import Region
+from ..engine.rules import Call, connect
+from ..engine.tape import Tape
+from ..precision import is_float, total
 
 
 class CutPoint:
@@ -39,7 +41,7 @@ class CutPoint:
             found = [getattr(leaf, "dtype", type(leaf).__name__) for leaf in leaves]
             raise TypeError(f"[CutPoint] x must be a floating-point array, but holds {found}.")
         # A node of its own tells the cut from other uses of x.
-        self._x = trees.map_leaves(_fresh, x)
+        self._x = trees.map_leaves(_own_node, x)
         self.zero_grad()
 
     def tensor(self) -> Any:
@@ -62,13 +64,11 @@ class CutPoint:
             This loss's gradient with respect to ``x``. It costs nothing unless it is used.
         """
         args = (trees.map_leaves(alias, self._x),)
-        recording = Recording(partial(_scalar_loss, loss_fn), args, {}, params)
-        token = released(self._heads[-1].outputs) if self._heads else None
-        loss, handles = recording.run(token=token)
-        head = Call(recording.replay, recording.inputs, recording.outputs)
-        if len(head.outputs) > 1:
-            connect_handles([head], handles)
-        self._last_gradient = self._gradient_at_cut(head, released([loss, *self._last_gradient]))
+        with Tape(after=self._heads[-1].outputs if self._heads else None) as tape:
+            tape.record(Region(partial(_scalar_loss, loss_fn), args, params=params))
+        (head,) = tape.calls
+        token = memory_barrier([head.outputs[0], *self._last_gradient])
+        self._last_gradient = self._gradient_at_cut(head, token)
         self._heads.append(head)
         return trees.with_leaves(self._x, map(alias, self._last_gradient))
 
@@ -86,7 +86,7 @@ class CutPoint:
         calls = self._heads
         if gradients is not None:
             calls = [head._replace(inputs=self._cut_off(head.inputs)) for head in calls]
-            calls.append(self._carrier(gradients))
+            calls.append(self._gradient_term(gradients))
         outputs = iter(connect(calls))
         by_call = [[next(outputs) for _ in call.outputs] for call in calls]
         return total([made[0] for made in by_call])
@@ -104,9 +104,11 @@ class CutPoint:
             cut.update(zip((node_id(head.inputs[k]) for k in targets), gradients, strict=True))
         return list(cut.values())
 
-    def _carrier(self, gradients: Any) -> Call:
+    def _gradient_term(self, gradients: Any) -> Call:
         """Make a term whose value is 0 and whose gradient at the cut is ``gradients``."""
-        matched = trees.zip_map(_like, [self._x, gradients], "[CutPoint] x and gradients" + _HINT)
+        matched = trees.zip_map(
+            _matching_gradient, [self._x, gradients], "[CutPoint] x and gradients" + _HINT
+        )
         zero = mx.zeros_like(self._heads[0].outputs[0])
         inputs = trees.leaves(self._x) + trees.leaves(matched)
         return Call(_inner_product, inputs, [zero])
@@ -115,8 +117,8 @@ class CutPoint:
 _HINT = " (combine a list of them first, with sum or nonzero_mean)"
 
 
-def _fresh(array: mx.array) -> mx.array:
-    return first()([array])[0]
+def _own_node(array: mx.array) -> mx.array:
+    return passthrough()([array])[0]
 
 
 def _scalar_loss(loss_fn: Callable[[Any], Any], x: Any) -> mx.array:
@@ -127,10 +129,10 @@ def _scalar_loss(loss_fn: Callable[[Any], Any], x: Any) -> mx.array:
             f"[CutPoint] loss_fn must return a floating-point scalar array, but gave {found}. "
             "Reduce it with sum() or mean()."
         )
-    return _fresh(loss.reshape(()))
+    return _own_node(loss.reshape(()))
 
 
-def _like(path: str, pair: list[Any]) -> mx.array:
+def _matching_gradient(path: str, pair: list[Any]) -> mx.array:
     x, gradient = pair
     if not isinstance(gradient, mx.array) or gradient.shape != x.shape:
         found = gradient.shape if isinstance(gradient, mx.array) else type(gradient).__name__

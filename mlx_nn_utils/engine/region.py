@@ -1,27 +1,28 @@
 """One call of a function, recorded so that it can be run again on other arrays."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mlx.core as mx
 
 from .. import trees
-from ..handles import alias, node_id, overwrite
+from .._mlx.handles import alias, node_id, overwrite
+from .._mlx.nodes import Arrays, track_use
+from .._mlx.order import after
 from ..precision import is_float
-from ..state.kinds import Opaque
+from ..state.handlers import Opaque
 from ..state.snapshot import Snapshot
-from .nodes import Arrays, after, watched
-
-_PLAIN = nullcontext()
+from .rules import Call
 
 
-class Recording(Opaque):
+class Region(Opaque):
     """A call, seen as a pure function from the arrays it uses to the arrays it makes.
 
-    The first run is the real one, with all its side effects. Its outputs are cut off from its
-    inputs' gradients, until the tape connects them. An array that no snapshot can find is not cut
-    off, so its gradient flows as in a plain call.
+    Note [Stand-ins]
+    The first run is the real one, with all its side effects. During it, each handle of the
+    snapshot points at a stand-in that passes no gradient, so the backward pass needs none of this
+    run's activations. An array that no snapshot finds has no stand-in, so its gradient flows
+    through the first run as in a plain call: right, but with no saving.
 
     Attributes:
         snapshot: The state before the call.
@@ -30,31 +31,32 @@ class Recording(Opaque):
     """
 
     def __init__(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], params: Any
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        params: Any = None,
     ) -> None:
-        self._fn, self._args, self._kwargs = fn, args, kwargs
+        self._fn, self._args, self._kwargs = fn, args, kwargs or {}
         self._stream = mx.default_stream(mx.default_device())
         self._used: list[int] = []
-        self.snapshot = Snapshot(args, kwargs, params, fn)
+        self.snapshot = Snapshot(args, self._kwargs, params, fn)
         self.inputs: Arrays = []
         self.outputs: Arrays = []
 
-    def run(
-        self, around: AbstractContextManager[Any] = _PLAIN, token: mx.array | None = None
-    ) -> tuple[Any, Arrays]:
-        """Make the real call, inside ``around``. Its arguments wait for ``token``.
+    def run(self, token: mx.array | None = None) -> tuple[Any, Arrays]:
+        """Make the real call. Its arguments wait for ``token``.
 
         Returns:
             The result, and every handle through which the caller may see an output.
         """
         values = self.snapshot.values
-        stand_ins, witnesses = zip(*map(watched, self._held_back(token)), strict=True)
+        stand_ins, witnesses = zip(*map(track_use, self._held_back(token)), strict=True)
         originals = dict(zip(map(node_id, stand_ins), values, strict=True))
         result = None
         try:
             self.snapshot.point(stand_ins)
-            with around:
-                result = self._fn(*self._args, **self._kwargs)
+            result = self._call()
         finally:
             handles = self._handles(result)
             self.outputs = _outputs_among(handles, originals)
@@ -65,17 +67,23 @@ class Recording(Opaque):
         self.inputs = [values[i] for i in self._used]
         return result, handles
 
-    def replay(self, inputs: Arrays, around: AbstractContextManager[Any] = _PLAIN) -> Arrays:
+    def as_call(self) -> Call:
+        """Give the pure function that the first run has shown."""
+        return Call(self.replay, self.inputs, self.outputs)
+
+    def replay(self, inputs: Arrays) -> Arrays:
         """Run the call again on ``inputs``, in the state of the first run, and leave no trace."""
         values = list(self.snapshot.values)
         for i, array in zip(self._used, inputs, strict=True):
             values[i] = array
         with self.snapshot.rewound(values), mx.stream(self._stream):
-            with around:
-                result = self._fn(*self._args, **self._kwargs)
+            result = self._call()
             outputs = _outputs_among(self._handles(result), dict.fromkeys(map(node_id, values)))
         require_alike(self.outputs, outputs)
         return outputs
+
+    def _call(self) -> Any:
+        return self._fn(*self._args, **self._kwargs)
 
     def _held_back(self, token: mx.array | None) -> Arrays:
         if token is None:
@@ -94,7 +102,7 @@ def _outputs_among(handles: Arrays, inputs: dict[int, Any]) -> Arrays:
     return [alias(handle) for handle in made.values()]
 
 
-def repoint(handles: Arrays, replacements: dict[int, mx.array]) -> None:
+def repoint(handles: Iterable[mx.array], replacements: dict[int, mx.array]) -> None:
     """Point each handle whose node has a replacement at that replacement."""
     for handle in handles:
         if (replacement := replacements.get(node_id(handle))) is not None:

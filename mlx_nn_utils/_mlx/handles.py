@@ -1,14 +1,20 @@
-"""What this library knows about ``mx.array`` beyond MLX's documentation.
+"""Reading and moving array handles.
 
+Note [Handles and nodes]
 An ``mx.array`` is a mutable handle on an immutable node of the lazy graph: ``x += 1`` and
 ``x[0] = 1`` point the same Python object at a new node. These functions read and move that
 pointer. Each has a test that fails if MLX changes.
 """
 
 import ctypes
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
+
+_WORD_BYTES = ctypes.sizeof(ctypes.c_size_t)
+_word_at = ctypes.c_size_t.from_address
+_TRACING_PHRASES = ("during function transformations", "inside a graph transformation")
 
 
 def alias(array: mx.array) -> mx.array:
@@ -24,25 +30,24 @@ def overwrite(array: mx.array, value: mx.array) -> None:
     del displaced
 
 
-def _word(array: mx.array, offset: int) -> int:
-    return ctypes.c_size_t.from_address(id(array) + offset).value
-
-
-def _find_node_offset() -> int:
+@cache
+def _node_offset() -> int:
+    """Find the word in an array object that two handles on one node share."""
     one, other = mx.array(0), mx.array(0)
-    same = alias(one)
-    for offset in range(
-        object.__basicsize__, mx.array.__basicsize__, ctypes.sizeof(ctypes.c_size_t)
-    ):
-        if _word(one, offset) == _word(same, offset) != _word(other, offset):
+    handles = one, alias(one), other
+    for offset in range(object.__basicsize__, mx.array.__basicsize__, _WORD_BYTES):
+        first, same, different = (_word_at(id(x) + offset).value for x in handles)
+        if first == same != different:
             return offset
-    raise ImportError(
-        "[mlx_nn_utils] The arrays of this MLX version have an unknown layout. "
-        "Upgrade mlx_nn_utils, or install an earlier MLX."
+    raise unknown_mlx("lays its arrays out in an unknown way")
+
+
+def unknown_mlx(symptom: str) -> RuntimeError:
+    """Explain that something this folder relies on has changed."""
+    return RuntimeError(
+        f"[mlx_nn_utils] This MLX version {symptom}. Upgrade mlx_nn_utils, or install an "
+        "earlier MLX."
     )
-
-
-_NODE_OFFSET = _find_node_offset()
 
 
 def node_id(array: mx.array) -> int:
@@ -51,7 +56,7 @@ def node_id(array: mx.array) -> int:
     MLX has this as ``array::id()`` in C++ but not in Python, so it is read from the object. It is
     the only way to notice a write in place without evaluating anything.
     """
-    return _word(array, _NODE_OFFSET)
+    return _word_at(id(array) + _node_offset()).value
 
 
 def random_key() -> mx.array:
@@ -69,5 +74,6 @@ def set_random_key(value: mx.array) -> None:
 
 def is_tracing_error(error: BaseException) -> bool:
     """Tell whether ``error`` is MLX refusing to evaluate inside a transform."""
-    phrases = ("during function transformations", "inside a graph transformation")
-    return isinstance(error, ValueError) and any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, ValueError) and any(
+        phrase in str(error) for phrase in _TRACING_PHRASES
+    )

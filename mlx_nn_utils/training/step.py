@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -12,20 +11,19 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
-from . import trees
-from .distributed.averager import GradientAverager
-from .handles import random_key
-from .policies import Policy, require_policy
-from .recompute.scanned_module import ScannedModule
-from .rows import require_count
-from .state.kinds import Opaque
-from .state.snapshot import Snapshot
-from .training.blocks import repeated_blocks, require_paths
-from .training.compiled import Compiled
-from .training.gradients import Means, accumulate, differentiate
-from .training.replicas import Replicas, batch_norms
-from .training.update import apply_gradients, evaluate_update, gradient_norm, sharded_layers
-from .training.weights import Ties
+from .. import trees
+from .._mlx.handles import random_key
+from ..distributed.averager import GradientAverager
+from ..modules.ties import Ties
+from ..policies import Policy
+from ..rows import require_count
+from ..state.handlers import Opaque
+from ..state.snapshot import Snapshot
+from .compiled import Compiled
+from .gradients import Means, accumulate, differentiate
+from .recomputing import check_blocks
+from .replicas import Replicas, batch_norms
+from .update import apply_gradients, evaluate_update, gradient_norm, sharded_layers
 
 
 class StepResult(NamedTuple):
@@ -88,7 +86,7 @@ def make_train_step(
             f"[make_train_step] max_grad_norm must be above 0 or None, but is {max_grad_norm!r}."
         )
     if remat_policy is not None:
-        _check_blocks(model, remat_policy)
+        check_blocks(model, remat_policy)
     piece: Any = partial(differentiate, model, loss_fn, remat_policy)
     update: Any = partial(apply_gradients, model, optimizer)
     if compile:
@@ -125,7 +123,7 @@ class _TrainStep(Opaque):
         self._initialised: set[str] = set()
 
     def __call__(self, *batch: Any) -> StepResult:
-        self._ties.mend(self._model)
+        self._ties.retie(self._model)
         if self._replicas:
             self._replicas.require_same_weights()
         result = self._step_or_restore(trees.map_leaves(_from_numpy, batch))
@@ -199,15 +197,3 @@ def _require_types(model: Any, loss_fn: Any, optimizer: Any, averager: Any) -> N
             raise TypeError(
                 f"[make_train_step] {name} must be {wanted}, but is {type(value).__name__}."
             )
-
-
-def _check_blocks(model: nn.Module, policy: Policy) -> None:
-    require_policy(policy)
-    if blocks := list(repeated_blocks(model)):
-        require_paths(blocks, policy)
-    elif not any(isinstance(module, ScannedModule) for module in model.modules()):
-        warnings.warn(
-            "[make_train_step] remat_policy has no effect: the model has no repeated blocks (a "
-            "list of modules of one class). Call checkpoint_inplace on the modules to recompute.",
-            stacklevel=3,
-        )

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from mlx_nn_utils.handles import (
+from mlx_nn_utils._mlx.handles import (
     alias,
     is_tracing_error,
     node_id,

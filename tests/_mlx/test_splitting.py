@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from support import count_operations
 
-from mlx_nn_utils.rows import split_rows
+from mlx_nn_utils._mlx.splitting import split_rows
 
 
 @pytest.mark.parametrize("pieces", [1, 2, 10, 11, 20, 99, 100, 101, 257])

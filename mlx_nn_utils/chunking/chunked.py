@@ -6,9 +6,11 @@ from typing import Any
 import mlx.core as mx
 
 from .. import trees
+from .._mlx.splitting import split_rows
+from ..engine.region import Region
+from ..engine.tape import Tape
 from ..precision import total
-from ..rows import count_rows, require_count, split_rows
-from .tape import in_sequence
+from ..rows import count_rows, require_count
 
 
 def chunked_loss(
@@ -36,8 +38,8 @@ def chunked_loss(
     require_count(chunk_size, "[chunked_loss] chunk_size")
     rows = count_rows({"x": x, "aligned": aligned}, "[chunked_loss] x and aligned")
     chunks = split_rows((x, *aligned), range(chunk_size, rows, chunk_size))
-    with in_sequence(params) as run:
-        losses = [_require_sums(run(fn, *chunk)) for chunk in chunks]
+    with Tape() as tape:
+        losses = [_require_sums(tape.record(Region(fn, chunk, params=params))) for chunk in chunks]
     return trees.zip_map(lambda _, parts: total(parts), losses, "[chunked_loss] The results")
 
 

@@ -24,7 +24,7 @@ def trainable_weights(model: nn.Module) -> Weights:
     return weights
 
 
-def spread(tree: Any, weights: Weights, values: Weights) -> Any:
+def replace_weights(tree: Any, weights: Weights, values: Weights) -> Any:
     """Copy a tree of parameters, with the entry of ``values`` wherever a weight stands."""
     replacements = {id(array): values[name] for name, array in weights.items()}
     return trees.map_leaves(lambda array: replacements.get(id(array), array), tree)
@@ -35,9 +35,9 @@ class Ties:
 
     def __init__(self, model: nn.Module) -> None:
         self._groups: list[list[str]] = []
-        self.mend(model)
+        self.retie(model)
 
-    def mend(self, model: nn.Module) -> None:
+    def retie(self, model: nn.Module) -> None:
         """Tie again what was tied and still has equal values, and note the present ties."""
         params = model.parameters()
         arrays = dict(trees.named_leaves(params))

@@ -1,0 +1,72 @@
+"""Ordering MLX's evaluation, which is what sets its peak memory.
+
+Note [Evaluation order]
+MLX evaluates each array as late as it can. So weight gradients come last, and what they read stays
+alive until then, unless something that comes sooner waits for them. A *token* is a scalar that
+stands for "these arrays are evaluated". ``mx.depends`` could make one, but has no rule for ``jvp``
+or ``vmap``, and makes all its outputs need a gradient if one does.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import mlx.core as mx
+
+from .nodes import Arrays, Node, passthrough
+
+_SEARCH_WIDTH = 20
+"""MLX orders this many inputs of a node at a time, and evaluates those further back sooner."""
+
+_CPU_QUEUE = 110
+"""The CPU backend allocates for this many operations before it waits for the first to run."""
+
+_CPU_GAP = 2 * _SEARCH_WIDTH
+"""Idle operations between two parts on the CPU, where they also let the queue drain a little."""
+
+_PARTS = 16
+_MANY_GRADIENTS = 4
+_LARGE_OUTPUT_BYTES = 2**19
+
+_wait: Node = passthrough(vmap=lambda xs, axes: (_wait(xs), axes[:1]))
+
+
+def after(array: mx.array, token: mx.array) -> mx.array:
+    """Give ``array``, but hold back whatever uses it until ``token`` is evaluated."""
+    return _wait([array, token])[0]
+
+
+def barrier(arrays: Iterable[mx.array]) -> mx.array:
+    """Make a token that is evaluated after ``arrays``, and needs no gradient."""
+    return _wait([mx.array(0.0), *map(mx.stop_gradient, arrays)])[0]
+
+
+def memory_barrier(arrays: Sequence[mx.array], parts: int = 1) -> mx.array:
+    """Make a token like :func:`barrier`, by which the memory that made ``arrays`` is free too.
+
+    Idle operations between ``parts`` of the arrays make MLX finish the last part first. On the
+    CPU, more of them fill the queue, where the next buffers would.
+    """
+    on_cpu = mx.default_device() == mx.cpu
+    inputs = [mx.array(0.0), *_idle(_CPU_QUEUE if on_cpu else 0)]
+    width = math.ceil(len(arrays) / parts)
+    for i, array in enumerate(arrays):
+        if i and i % width == 0:
+            inputs += _idle(_CPU_GAP if on_cpu else _SEARCH_WIDTH)
+        inputs.append(mx.stop_gradient(array))
+    return _wait(inputs)[0]
+
+
+def gradient_barrier(gradients: Arrays, outputs: Arrays, more_follow: bool) -> mx.array:
+    """Make a token for the ``gradients`` of a call that gave ``outputs``.
+
+    Idle operations cost time, so only a large block has its gradients finished one by one.
+    """
+    if len(gradients) >= _MANY_GRADIENTS and sum(y.nbytes for y in outputs) >= _LARGE_OUTPUT_BYTES:
+        return memory_barrier(gradients, _PARTS)
+    return memory_barrier(gradients) if more_follow else barrier(gradients)
+
+
+def _idle(count: int) -> Arrays:
+    # No scalar: compiling merges those, and then takes the square of their uses.
+    source = [mx.array([0.0])]
+    return [mx.depends(source, [])[0] for _ in range(count)]
