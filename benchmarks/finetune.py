@@ -14,8 +14,9 @@ from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_nn_utils import checkpoint_inplace
+from mlx_nn_utils.commands.measuring import relative_error
 
-from .measure import Contenders, Figure, race, relative_error
+from .measure import Contenders, Figure, race
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROOT = Path(__file__).parents[1]

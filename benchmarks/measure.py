@@ -1,15 +1,13 @@
 """Running contenders side by side."""
 
-import gc
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_nn_utils.trees import leaves
+from mlx_nn_utils.commands.measuring import measure, relative_error
 
 Contenders = dict[str, Callable[[], Any]]
 """Functions that each build the same tree of arrays, by name. The first is the reference."""
@@ -78,27 +76,6 @@ def race(
     samples: dict[str, dict[str, list[float]]] = {n: {"time": [], "memory": []} for n in contenders}
     for turn in range(rounds):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            for quantity, value in measure(contenders[name], start).items():
+            for quantity, value in measure(contenders[name], start)._asdict().items():
                 samples[name][quantity].append(value)
     return Race(title, samples)
-
-
-def measure(build: Callable[[], Any], start: Callable[[], None] = lambda: None) -> dict[str, float]:
-    """Give the time to build and evaluate, and the peak memory above what was resident."""
-    gc.collect()
-    start()
-    mx.synchronize()
-    mx.reset_peak_memory()
-    resident, began = mx.get_active_memory(), time.perf_counter()
-    mx.eval(build())
-    elapsed = time.perf_counter() - began
-    return {"time": elapsed * 1e3, "memory": max(mx.get_peak_memory() - resident, 1) / 2**20}
-
-
-def relative_error(result: Any, reference: Any) -> float:
-    """Give the norm of the difference over the reference's norm, summed over a tuple's parts."""
-    if isinstance(reference, tuple):
-        return sum(map(relative_error, result, reference))
-    ours, theirs = ([x.astype(mx.float32) for x in leaves(t)] for t in (result, reference))
-    difference = sum(float((a - b).square().sum()) for a, b in zip(ours, theirs, strict=True))
-    return float((difference / sum(float(b.square().sum()) for b in theirs)) ** 0.5)

@@ -1,27 +1,19 @@
 """Describing the machine, and laying figures out as Markdown."""
 
 import os
-import platform
 import statistics
 import sys
 from collections.abc import Iterable
-from importlib.metadata import version
 from pathlib import Path
 
-import mlx.core as mx
+from mlx_nn_utils.commands.measuring import describe_setting
 
 from .measure import Figure
 
 
 def describe_machine() -> str:
     """Name the versions, the device and the BLAS."""
-    device = mx.default_device()
-    name = mx.device_info(device).get("device_name", platform.machine())
-    kind = "CPU" if device == mx.cpu else "Metal" if mx.metal.is_available() else "CUDA"
-    return (
-        f"MLX {version('mlx')}, Python {platform.python_version()}, {platform.system()}, "
-        f"{os.cpu_count()} cores. Device: {kind} ({name}). BLAS on the CPU: {_blas()}."
-    )
+    return f"{describe_setting()} {os.cpu_count()} cores. BLAS on the CPU: {_blas()}."
 
 
 def _blas() -> str:

@@ -1,8 +1,43 @@
-"""Floating-point dtypes, and sums that keep their small terms."""
+"""Floating-point dtypes: where they can run, and sums that keep their small terms."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
+
+from . import trees
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+
+
+def float64_safe(fn: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Make ``fn`` build its operations on the CPU when its arguments hold a float64 array.
+
+    Note [float64]
+    On a GPU stream, any operation on float64 raises, even one that computes nothing. Users keep
+    such arrays for work on the CPU, so every operation that this library adds to an array of
+    theirs stands in a function with this decorator.
+    """
+
+    @wraps(fn)
+    def safe(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        if mx.default_device().type == mx.gpu and any(
+            isinstance(x, mx.array) and x.dtype == mx.float64 for x in trees.leaves((args, kwargs))
+        ):
+            with mx.stream(mx.Device(mx.cpu)):
+                return fn(*args, **kwargs)
+        return fn(*args, **kwargs)
+
+    return safe
+
+
+stop_gradient = float64_safe(mx.stop_gradient)
+zeros_like = float64_safe(mx.zeros_like)
+cast = float64_safe(mx.array.astype)
+add = float64_safe(mx.add)
+stack = float64_safe(mx.stack)
 
 
 def is_float(value: Any) -> bool:
@@ -15,6 +50,7 @@ def widen(array: mx.array) -> mx.array:
     return array.astype(mx.float32) if array.dtype.size < 4 else array
 
 
+@float64_safe
 def total(parts: list[mx.array]) -> mx.array:
     """Add arrays of one shape, in at least float32."""
     stacked = mx.stack(parts)

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..precision import is_float
+from ..precision import cast, float64_safe, is_float, stop_gradient
 from .handles import unknown_mlx
 
 Arrays = list[mx.array]
@@ -27,10 +27,11 @@ def custom(
     node.vjp(vjp)
     node.jvp(jvp)
     node.vmap(vmap)
-    made: Node = node
+    made: Node = float64_safe(node)
     return made
 
 
+@float64_safe
 def zeros(like: mx.array) -> mx.array:
     """Make zeros that take no memory and, being negative, change no bit when added."""
     return mx.broadcast_to(mx.array(-0.0).astype(like.dtype), like.shape)
@@ -70,7 +71,7 @@ def track_use(array: mx.array) -> tuple[mx.array, Callable[[], object | None]]:
     def witness() -> None:
         """Live as long as the node."""
 
-    cut = mx.stop_gradient(array) if is_float(array) else array
+    cut = stop_gradient(array) if is_float(array) else array
     return passthrough(witness)([cut])[0], weakref.ref(witness)
 
 
@@ -131,13 +132,13 @@ def pull_back(
     """
 
     def seeds(outputs: Arrays, *_: Arrays) -> Arrays:
-        return [c.astype(y.dtype) for c, y in zip(cotangents.values(), outputs, strict=True)]
+        return [cast(c, y.dtype) for c, y in zip(cotangents.values(), outputs, strict=True)]
 
     def total(*arrays: mx.array) -> Any:
         outputs = fn(list(arrays))
         seeded: Any = mx.custom_function(lambda _: mx.array(0.0))
         seeded.vjp(seeds)
-        return seeded([outputs[position] for position in cotangents])
+        return float64_safe(seeded)([outputs[position] for position in cotangents])
 
     gradients = mx.grad(total, argnums=list(targets))(*inputs)
     return [gradients] if len(targets) == 1 else list(gradients)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
 
+from ..precision import stop_gradient
 from .nodes import Arrays, Node, passthrough
 
 _SEARCH_WIDTH = 20
@@ -37,7 +38,7 @@ def after(array: mx.array, token: mx.array) -> mx.array:
 
 def barrier(arrays: Iterable[mx.array]) -> mx.array:
     """Make a token that is evaluated after ``arrays``, and needs no gradient."""
-    return _wait([mx.array(0.0), *map(mx.stop_gradient, arrays)])[0]
+    return _wait([mx.array(0.0), *map(stop_gradient, arrays)])[0]
 
 
 def memory_barrier(arrays: Sequence[mx.array], parts: int = 1) -> mx.array:
@@ -52,7 +53,7 @@ def memory_barrier(arrays: Sequence[mx.array], parts: int = 1) -> mx.array:
     for i, array in enumerate(arrays):
         if i and i % width == 0:
             inputs += _idle(_CPU_GAP if on_cpu else _SEARCH_WIDTH)
-        inputs.append(mx.stop_gradient(array))
+        inputs.append(stop_gradient(array))
     return _wait(inputs)[0]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from .. import trees
+from ..precision import float64_safe
 from ..rows import has_rows
 
 _MAX_WAYS = 10
@@ -21,6 +22,7 @@ def split_rows(tree: Any, starts: Sequence[int]) -> list[Any]:
     return [trees.with_leaves(tree, piece) for piece in zip(*columns, strict=True)]
 
 
+@float64_safe
 def _split(array: mx.array, starts: Sequence[int]) -> list[mx.array]:
     if len(starts) < _MAX_WAYS:
         return list(mx.split(array, list(starts))) if starts else [array]
@@ -32,6 +34,7 @@ def _split(array: mx.array, starts: Sequence[int]) -> list[mx.array]:
     return pieces
 
 
+@float64_safe
 def unstack(array: mx.array) -> list[mx.array]:
     """List the rows of ``array``."""
     return [row.squeeze(0) for row in split_rows(array, range(1, array.shape[0]))]

@@ -13,7 +13,7 @@ from .._mlx.order import after, memory_barrier
 from ..engine.region import Region
 from ..engine.rules import Call, connect
 from ..engine.tape import Tape
-from ..precision import is_float, total
+from ..precision import float64_safe, is_float, stop_gradient, total, zeros_like
 
 
 class CutPoint:
@@ -46,7 +46,7 @@ class CutPoint:
 
     def tensor(self) -> Any:
         """Give ``x``, cut off from the trunk."""
-        return trees.map_leaves(mx.stop_gradient, self._x)
+        return trees.map_leaves(stop_gradient, self._x)
 
     def zero_grad(self) -> None:
         """Forget the losses and gradients so far."""
@@ -93,10 +93,10 @@ class CutPoint:
 
     def _cut_off(self, arrays: Arrays) -> Arrays:
         cut = set(map(node_id, trees.leaves(self._x)))
-        return [mx.stop_gradient(a) if node_id(a) in cut else a for a in arrays]
+        return [stop_gradient(a) if node_id(a) in cut else a for a in arrays]
 
     def _gradient_at_cut(self, head: Call, token: mx.array) -> Arrays:
-        cut = {node_id(x): mx.zeros_like(x) for x in trees.leaves(self._x)}
+        cut = {node_id(x): zeros_like(x) for x in trees.leaves(self._x)}
         targets = [k for k, array in enumerate(head.inputs) if node_id(array) in cut]
         if targets:
             inputs = [after(array, token) for array in self._cut_off(head.inputs)]
@@ -109,7 +109,7 @@ class CutPoint:
         matched = trees.zip_map(
             _matching_gradient, [self._x, gradients], "[CutPoint] x and gradients" + _HINT
         )
-        zero = mx.zeros_like(self._heads[0].outputs[0])
+        zero = zeros_like(self._heads[0].outputs[0])
         inputs = trees.leaves(self._x) + trees.leaves(matched)
         return Call(_inner_product, inputs, [zero])
 
@@ -129,9 +129,10 @@ def _scalar_loss(loss_fn: Callable[[Any], Any], x: Any) -> mx.array:
             f"[CutPoint] loss_fn must return a floating-point scalar array, but gave {found}. "
             "Reduce it with sum() or mean()."
         )
-    return _own_node(loss.reshape(()))
+    return _own_node(float64_safe(mx.reshape)(loss, ()))
 
 
+@float64_safe
 def _matching_gradient(path: str, pair: list[Any]) -> mx.array:
     x, gradient = pair
     if not isinstance(gradient, mx.array) or gradient.shape != x.shape:
@@ -140,9 +141,10 @@ def _matching_gradient(path: str, pair: list[Any]) -> mx.array:
             f"[CutPoint] {trees.join('gradients', path).rstrip('.')} must be an array of shape "
             f"{x.shape}{_HINT}, but is {found}."
         )
-    return mx.stop_gradient(gradient.astype(x.dtype))
+    return stop_gradient(gradient.astype(x.dtype))
 
 
+@float64_safe
 def _inner_product(arrays: Arrays) -> Arrays:
     half = len(arrays) // 2
     return [total([(x * g).sum() for x, g in zip(arrays[:half], arrays[half:], strict=True)])]

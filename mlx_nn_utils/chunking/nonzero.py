@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..precision import is_float
+from ..precision import float64_safe, is_float
 
 _ROUNDING = 1e-6
 """A spread below this share of the largest entry is float32 rounding, not signal."""
@@ -13,6 +13,7 @@ _ROUNDING = 1e-6
 _Axis = int | tuple[int, ...] | None
 
 
+@float64_safe
 def nonzero_mean(gradients: mx.array | Sequence[mx.array], axis: _Axis = 0) -> mx.array:
     """Take the mean along ``axis`` over the non-zero entries; 0 where there are none.
 
@@ -28,6 +29,7 @@ def nonzero_mean(gradients: mx.array | Sequence[mx.array], axis: _Axis = 0) -> m
     return (x.sum(axis) / mx.maximum((x != 0).sum(axis), 1)).astype(dtype)
 
 
+@float64_safe
 def nonzero_scale(gradients: mx.array | Sequence[mx.array], axis: _Axis = None) -> mx.array:
     """Divide by the population standard deviation of the non-zero entries.
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..precision import float64_safe
 from .streams import communication_stream
 
 
+@float64_safe
 def _bytes(array: mx.array) -> memoryview:
     raw: Any = mx.contiguous(array.reshape(-1)).view(mx.uint8)
     mx.eval(raw)

@@ -5,6 +5,8 @@ from itertools import accumulate
 
 import mlx.core as mx
 
+from ..precision import float64_safe
+
 Bucket = list[int]
 """The positions of the leaves that travel together."""
 
@@ -31,12 +33,18 @@ def reduce_buckets(
     """
     results = list(leaves)
     for bucket in buckets:
-        members = [leaves[i] for i in bucket]
-        if len(members) == 1:
-            results[bucket[0]] = reduce(members[0])
-            continue
-        ends = list(accumulate(member.size for member in members))
-        parts = mx.split(reduce(mx.concatenate(members, axis=None)), ends[:-1])
+        parts = _reduce_together([leaves[i] for i in bucket], reduce)
         for i, part in zip(bucket, parts, strict=True):
-            results[i] = part.reshape(leaves[i].shape)
+            results[i] = part
     return results
+
+
+@float64_safe
+def _reduce_together(
+    members: list[mx.array], reduce: Callable[[mx.array], mx.array]
+) -> list[mx.array]:
+    if len(members) == 1:
+        return [reduce(members[0])]
+    ends = list(accumulate(member.size for member in members))
+    parts = mx.split(reduce(mx.concatenate(members, axis=None)), ends[:-1])
+    return [part.reshape(member.shape) for part, member in zip(parts, members, strict=True)]

@@ -6,11 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..precision import widen
+from ..precision import float64_safe, widen
 
 Weight = float | mx.array
 
 
+@float64_safe
 def checked_weight(weight: Any) -> Weight:
     """Give a rank's weight as a float or a float32 scalar, or raise if it can be none."""
     if isinstance(weight, mx.array):

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..precision import float64_safe
 from .streams import communication_stream
 
 
@@ -53,6 +54,7 @@ def _normalised(axis: int | None, x: mx.array, name: str) -> int | None:
     return axis % x.ndim
 
 
+@float64_safe
 def _move(x: mx.array, axis: int, group: mx.distributed.Group, gather: bool) -> mx.array:
     """Gather or slice along ``axis``. Each is the other's gradient."""
 
@@ -63,6 +65,7 @@ def _move(x: mx.array, axis: int, group: mx.distributed.Group, gather: bool) -> 
             return mx.moveaxis(whole, 0, axis)
         return mx.split(x, group.size(), axis)[group.rank()]
 
+    @float64_safe
     def batched(x: mx.array, batch_axis: int) -> tuple[mx.array, int]:
         return _move(mx.moveaxis(x, batch_axis, 0), axis + 1, group, gather), 0
 

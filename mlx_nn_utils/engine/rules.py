@@ -16,7 +16,7 @@ import mlx.core as mx
 from .._mlx.handles import node_id
 from .._mlx.nodes import Arrays, Axes, Demand, Node, Tangents, custom, pull_back, zeros
 from .._mlx.order import after, barrier, gradient_barrier
-from ..precision import is_float, widen
+from ..precision import add, cast, float64_safe, is_float, stop_gradient, widen
 
 
 class Call(NamedTuple):
@@ -66,7 +66,7 @@ class _Sequence:
 
     def attach(self, arrays: Arrays) -> Arrays:
         count = self._input_count
-        arrays = [x if is_float(x) else mx.stop_gradient(x) for x in arrays]
+        arrays = [x if is_float(x) else stop_gradient(x) for x in arrays]
         outputs = custom(lambda xs: xs[count:], self._vjp, self._jvp, self._vmap)(arrays)
         return self._watch_demand(arrays, outputs)
 
@@ -94,7 +94,7 @@ class _Sequence:
         done = barrier(tokens)
         # The outputs' sums go on into the first run's graph. See Note [Stand-ins].
         return [
-            after(sums[p].astype(x.dtype), done) if p in sums else zeros(x)
+            after(cast(sums[p], x.dtype), done) if p in sums else zeros(x)
             for p, x in enumerate(arrays)
         ]
 
@@ -107,7 +107,7 @@ class _Sequence:
             outputs, pushed = _push_forward(step.fn, inputs, moving)
             for p, output, tangent in zip(step.writes, outputs, pushed, strict=True):
                 unseen = tangents[p]
-                arrays[p], tangents[p] = output, tangent if unseen is None else tangent + unseen
+                arrays[p], tangents[p] = output, tangent if unseen is None else add(tangent, unseen)
         pairs = list(zip(arrays, tangents, strict=True))[self._input_count :]
         return [zeros(x) if tangent is None else tangent for x, tangent in pairs]
 
@@ -135,7 +135,7 @@ def _step_back(
     inputs = [after(arrays[p], token) for p in step.reads]
     for k, gradient in zip(targets, pull_back(step.fn, inputs, targets, cotangents), strict=True):
         p = step.reads[k]
-        sums[p] = widen(sums[p]) + gradient if p in sums else gradient
+        sums[p] = add(widen(sums[p]), gradient) if p in sums else gradient
     return [sums[step.reads[k]] for k in targets]
 
 
@@ -153,6 +153,7 @@ def _batched(fn: Node, axes: tuple[Any, ...], inputs: Arrays) -> Arrays:
     return outputs
 
 
+@float64_safe
 def _batch_first(array: mx.array, axis: int | None, size: int) -> mx.array:
     if axis is None:
         return mx.broadcast_to(array, (size, *array.shape))

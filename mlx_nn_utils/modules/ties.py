@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import trees
+from ..precision import float64_safe
 
 Weights = dict[str, mx.array]
 
@@ -55,5 +56,6 @@ class Ties:
         self._groups = [group for group in names.values() if len(group) > 1]
 
 
+@float64_safe
 def _are_copies(one: mx.array, other: mx.array) -> bool:
     return one is not other and one.dtype == other.dtype and bool(mx.array_equal(one, other))

@@ -21,7 +21,7 @@ from ..engine.region import Region, replay_error, require_alike
 from ..engine.rules import Call
 from ..engine.tape import Tape
 from ..modules.hooks import Level, hooked
-from ..precision import is_float
+from ..precision import is_float, stop_gradient
 from ..state.handlers import Opaque
 
 
@@ -123,7 +123,7 @@ class _Store(_Hook):
             result = call(*args, **kwargs)
         finally:
             self._kept = outer
-        outputs += map(mx.stop_gradient, _floats(result))
+        outputs += map(stop_gradient, _floats(result))
         return result
 
 

@@ -11,6 +11,7 @@ from .. import trees
 from .._mlx.splitting import split_rows
 from ..engine.region import Region
 from ..engine.tape import Tape
+from ..precision import float64_safe
 from ..rows import count_rows, require_count
 
 _Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -64,15 +65,18 @@ def _loop(fn: _Step, carry: Any, xs: Any) -> tuple[Any, Any]:
     return carry, _gather(ys)
 
 
+@float64_safe
 def _only_row(leaf: Any) -> Any:
     return leaf.squeeze(0) if isinstance(leaf, mx.array) and leaf.ndim else leaf
 
 
+@float64_safe
 def _as_row(leaf: Any) -> Any:
     return None if leaf is None else (leaf if isinstance(leaf, mx.array) else mx.array(leaf))[None]
 
 
 def _gather(ys: list[Any]) -> Any:
+    @float64_safe
     def concatenate(path: str, parts: list[Any]) -> Any:
         shapes = {None if part is None else part.shape[1:] for part in parts}
         if len(shapes) > 1:

@@ -12,6 +12,7 @@ from .._mlx.handles import alias, node_id
 from .._mlx.splitting import unstack
 from ..modules.blocks import submodule_paths
 from ..policies import Policy, nothing_saveable, require_matches, require_policy
+from ..precision import stack
 from ..rows import require_count
 from ..state.snapshot import Snapshot, walk
 from .remat import remat
@@ -48,7 +49,7 @@ class ScannedModule(nn.Module):
         require_count(segment_size, "[ScannedModule] segment_size")
         require_policy(policy)
         require_matches(policy, submodule_paths(layers[0]))
-        self.stacked = Combiner(mx.stack)(layers)
+        self.stacked = Combiner(stack)(layers)
         _require_independent(self.stacked, layers)
         self.num_layers = len(layers)
         self.policy = policy
@@ -94,7 +95,7 @@ class _Unstacked:
 
         def restack(rows: list[mx.array]) -> mx.array:
             whole = unchanged.get(tuple(map(node_id, rows)))
-            return mx.stack(rows) if whole is None else whole
+            return stack(rows) if whole is None else whole
 
         Combiner(restack, into=self._sources)(self.layers)
 

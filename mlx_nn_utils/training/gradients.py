@@ -14,7 +14,7 @@ from .._mlx.splitting import split_rows
 from ..modules.parameters import swapped_parameters
 from ..modules.ties import Weights, replace_weights, trainable_weights
 from ..policies import Policy
-from ..precision import is_float, widen
+from ..precision import float64_safe, is_float, widen, zeros_like
 from ..rows import count_rows
 from ..state.snapshot import walk
 from .recomputing import recomputing
@@ -100,19 +100,20 @@ def accumulate(
         weight = _weight(given, part)
         total += weight
         if weight == 0:  # Its means are 0 / 0.
-            means = trees.map_leaves(mx.zeros_like, means)
+            means = trees.map_leaves(zeros_like, means)
         if len(pieces) == 1:
             return means, total
         sums = _added(sums, means, weight)
         del means  # Held on to, the piece's gradients would outlive their addition.
-    return trees.map_leaves(lambda x: x / (total or 1), sums), total
+    return trees.map_leaves(float64_safe(lambda x: x / (total or 1)), sums), total
 
 
 def _added(sums: Means | None, means: Means, weight: float) -> Any:
-    terms = trees.map_leaves(lambda x: widen(x) * weight, means)
+    terms = trees.map_leaves(float64_safe(lambda x: widen(x) * weight), means)
     if sums is None:
         return terms
 
+    @float64_safe
     def add(path: str, pair: list[mx.array]) -> mx.array:
         if pair[0].shape != pair[1].shape:
             raise ValueError(

@@ -13,6 +13,7 @@ from mlx.optimizers import Optimizer
 
 from .. import trees
 from .._mlx.handles import random_key
+from .._mlx.limits import within_working_set
 from ..distributed.averager import GradientAverager
 from ..modules.ties import Ties
 from ..policies import Policy
@@ -121,8 +122,19 @@ class _TrainStep(Opaque):
         self._replicas = Replicas(model, optimizer, averager) if averager else None
         self._ties = Ties(model)
         self._initialised: set[str] = set()
+        self._shapes: list[Any] = []
 
     def __call__(self, *batch: Any) -> StepResult:
+        with within_working_set():
+            result = self._step(batch)
+        # Buffers of one shape serve the next step. Those of changing shapes would only pile up.
+        shapes = [getattr(leaf, "shape", None) for leaf in trees.leaves(batch)]
+        if shapes != self._shapes:
+            mx.clear_cache()
+        self._shapes = shapes
+        return result
+
+    def _step(self, batch: tuple[Any, ...]) -> StepResult:
         self._ties.retie(self._model)
         if self._replicas:
             self._replicas.require_same_weights()

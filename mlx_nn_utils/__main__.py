@@ -1,0 +1,8 @@
+"""The entry point of ``python -m mlx_nn_utils``."""
+
+import sys
+
+from .commands.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,48 @@
+"""Bounding how far a GPU's queue may run ahead of the memory that it frees.
+
+Note [Late frees]
+MLX allocates an operation's output when it queues the operation, and a GPU frees its inputs only
+when the whole command buffer has run. Eleven buffers may be in flight, so a graph that needs little
+can still take a lot. Evaluation waits for them whenever active memory is above the memory limit,
+but Metal's default limit lies beyond what the Mac can hold without swapping.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+
+
+@contextmanager
+def memory_limit(limit: int) -> Iterator[None]:
+    """Lower MLX's memory limit to ``limit`` bytes until the block ends. A lower one stays."""
+    before = mx.set_memory_limit(limit)  # The oldest MLX has no other way to read it.
+    try:
+        mx.set_memory_limit(min(before, limit))
+        yield
+    finally:
+        mx.set_memory_limit(before)
+
+
+@contextmanager
+def within_working_set() -> Iterator[None]:
+    """Keep to the memory that the default device recommends, and wire it, until the block ends.
+
+    Only Metal recommends a size. Elsewhere MLX's default limit is already below the memory.
+    """
+    size = int(mx.device_info().get("max_recommended_working_set_size", 0))
+    if not size:
+        yield
+        return
+    with memory_limit(size), _wired(size):
+        yield
+
+
+@contextmanager
+def _wired(size: int) -> Iterator[None]:
+    before = mx.set_wired_limit(size)
+    try:
+        mx.set_wired_limit(before or size)
+        yield
+    finally:
+        mx.set_wired_limit(before)
