@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ruby_parity import documents, program
@@ -47,6 +48,11 @@ class Case:
         """A checksum of all that decides the gem's outcome. Recordings store it."""
         essence = [self.ranks, self.backend, self.seed, self.let, self.result]
         return hashlib.sha256(json.dumps(essence).encode()).hexdigest()
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """The words of the vocabulary that any rank uses, dtypes among them."""
+        return program.words_used(self.let, self.result, ranks=self.ranks)
 
     def requests(self) -> list[Json]:
         """Returns what each rank's runner is sent."""

@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ruby_parity import backends, recordings, sides
+from ruby_parity import backends, metal, recordings, sides
 from ruby_parity.cases import Case
 from ruby_parity.errors import HarnessError
 from ruby_parity.ledger import Ledger
-from ruby_parity.outcomes import unanswered
+from ruby_parity.outcomes import Outcome, unanswered
 from ruby_parity.recordings import Recording
 from ruby_parity.sides import Side
 from ruby_parity.team import Command
@@ -44,7 +44,9 @@ class Comparison:
             The results, with the newly pinned cases judged again.
         """
         results = [self._pin(result) for result in results]
-        kept = [result for result in results if not result.case.mixed]
+        kept = [
+            result for result in results if not (result.case.mixed or self._obstacle(result.case))
+        ]
         for result in kept:
             if not result.gem or (unanswered(result.gem) and result.verdict is Verdict.FAILURE):
                 raise HarnessError(
@@ -62,23 +64,35 @@ class Comparison:
             return Result(case, Verdict.SKIPPED, "a mixed ring needs the live gem")
         if case.backend == "mpi" and not backends.mpi_library():
             return Result(case, Verdict.SKIPPED, "Open MPI is not installed")
+        if obstacle := self._obstacle(case):
+            return Result(case, Verdict.SKIPPED, obstacle)
         gem = self.gem.run(case) if self.gem else self.recorded[case.file].outcomes_of(case)
         if gem is None:
             reason = "the case is new or has changed since its recording; run --record"
             return Result(case, Verdict.FAILURE, reason)
+        return self._judge(case, gem, self.python.run(case))
+
+    def _judge(self, case: Case, gem: Sequence[Outcome], python: Sequence[Outcome]) -> Result:
         entry, version = self.ledger.entries.get(case.name), self.provenance[case.file]["gem"]
-        return judge(case, gem, self.python.run(case), entry, version)
+        return judge(case, gem, python, entry, version, on_metal=self._on_metal(case))
+
+    def _on_metal(self, case: Case) -> bool:
+        """Whether the gem runs on Metal, or was recorded there. Python is never there alone."""
+        return self.provenance[case.file]["device"] == "metal"
+
+    def _obstacle(self, case: Case) -> str | None:
+        return metal.obstacle(case) if self._on_metal(case) else None
 
     def _pin(self, result: Result) -> Result:
         case = result.case
-        entry, version = self.ledger.entries.get(case.name), self.provenance[case.file]["gem"]
-        if entry is None or entry.is_pinned or not result.gem:
+        entry = self.ledger.entries.get(case.name)
+        if entry is None or entry.is_pinned or not result.gem or self._on_metal(case):
             return result
         truth = replace(self.python, name="the ledger's truth", command=sides.TRUTH, partner=None)
         with truth.running():
             entry.pin(result.gem, truth.run(case))
         self.ledger.save()
-        return judge(case, result.gem, result.python, entry, version)
+        return self._judge(case, result.gem, result.python)
 
 
 @contextmanager

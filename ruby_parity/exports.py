@@ -20,6 +20,7 @@ def to_json(report: Report) -> str:
             "file": str(result.case.file),
             "verdict": result.verdict.value,
             "reason": result.reason,
+            "notes": result.notes,
             "compared": result.labels,
             "differences": [asdict(difference) for difference in result.differences],
         }
@@ -56,7 +57,8 @@ def to_junit(report: Report) -> str:
         elif result.verdict is Verdict.SKIPPED:
             ElementTree.SubElement(test, "skipped", message=result.reason)
         else:
-            ElementTree.SubElement(test, "system-out").text = result.verdict.value
+            output = ElementTree.SubElement(test, "system-out")
+            output.text = _NOT_IN_XML.sub("?", "\n".join([result.verdict.value, *result.notes]))
     ElementTree.indent(suite)
     return ElementTree.tostring(suite, encoding="unicode") + "\n"
 
@@ -71,6 +73,7 @@ def to_markdown(report: Report) -> str:
     for verdict in (Verdict.DIVERGENCE, Verdict.SKIPPED):
         results = report.having(verdict)
         parts.append("\n".join(f"- {verdict.value}, `{r.case.name}`: {r.reason}" for r in results))
+    parts += report.notes()
     return "\n\n".join([*filter(None, parts), f"**{report.conclusion()}**\n"])
 
 

@@ -27,7 +27,15 @@ def lower(let: Mapping[str, Json], result: Json, *, seed: int, rank: int, ranks:
     Raises:
         FieldError: An expression is malformed or too large.
     """
-    return _Lowering(seed, rank, ranks).bindings(let, "let", result, "result", frozenset())
+    return _Lowering(seed, rank, ranks).program(let, result)
+
+
+def words_used(let: Mapping[str, Json], result: Json, *, ranks: int) -> frozenset[str]:
+    """Returns the vocabulary's words in any rank's program, with the dtypes of its arrays."""
+    lowerings = [_Lowering(0, rank, ranks) for rank in range(ranks)]
+    for lowering in lowerings:
+        lowering.program(let, result)
+    return frozenset(word for lowering in lowerings for word in lowering.words)
 
 
 @dataclass
@@ -37,6 +45,10 @@ class _Lowering:
     ranks: int
     values: int = 0
     filled_values: int = 0
+    words: frozenset[str] = frozenset()
+
+    def program(self, let: Mapping[str, Json], result: Json) -> Json:
+        return self.bindings(let, "let", result, "result", frozenset())
 
     def expression(self, value: Json, field: str, scope: Scope) -> Json:
         if isinstance(value, str):
@@ -54,6 +66,7 @@ class _Lowering:
         if text in scope:
             return ["variable", text]
         if text in WORDS:
+            self.words |= {text}
             return ["word", WORDS[text], text]
         if len(text) > 1 and text[0] == text[-1] == "'":
             return ["constant", text[1:-1]]
@@ -66,6 +79,7 @@ class _Lowering:
         raise FieldError(field, f"{brief(text)} is not defined here; {suggest(text, known)}")
 
     def array(self, literal: arrays.Literal, field: str) -> Json:
+        self.words |= {literal.dtype}
         if literal.is_filled:
             self.filled_values += literal.count
         else:

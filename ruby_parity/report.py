@@ -67,6 +67,11 @@ class Report:
         rows = [[name, *(str(groups[name][v]) for v in Verdict)] for name in sorted(groups)]
         return [["cases", *(verdict.value for verdict in Verdict)], *rows]
 
+    def notes(self) -> list[str]:
+        """Words each note once, with the number of cases that have it."""
+        counts = Counter(note for result in self.results for note in result.notes)
+        return [f"note on {n} case{'s' * (n > 1)}: {note}" for note, n in counts.items()]
+
     def explain(self, result: Result) -> str:
         """Says why a case failed, where, with both values, and how to run it again."""
         lines = [result.reason]
@@ -95,7 +100,8 @@ class Report:
             for result in self.having(Verdict.FAILURE)
         ]
         skips = [f"skipped {r.case.name}: {r.reason}" for r in self.having(Verdict.SKIPPED)]
-        parts = [_aligned(self.table()), *failures, "\n".join(skips), self.conclusion()]
+        remarks = "\n".join([*skips, *self.notes()])
+        parts = [_aligned(self.table()), *failures, remarks, self.conclusion()]
         return "\n\n".join(filter(None, parts))
 
 

@@ -19,6 +19,12 @@ Command = tuple[str, ...]
 MAX_REPLY_MIB = 4
 _MIN_START_SECONDS = 30
 _LOG_EDGE = 1200
+_METAL_SETTINGS = {
+    # By default, M5 chips round the inputs of a float32 product to TF32.
+    "MLX_ENABLE_TF32": "0",
+    # With this on, a rank waits for its peers by spinning on the GPU that they all share.
+    "MLX_METAL_FAST_SYNCH": "0",
+}
 
 
 class Team:
@@ -69,7 +75,7 @@ class Team:
             try:
                 process = subprocess.Popen(
                     command,
-                    env=environment,
+                    env={**environment, **_METAL_SETTINGS},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from ruby_parity import metal
 from ruby_parity.cases import Case
 from ruby_parity.compare import Difference, differences
 from ruby_parity.ledger import Entry
 from ruby_parity.outcomes import Outcome, unanswered
+
+_ATOMICS = "the tolerances apply in spite of exact, since Metal sums the gradient of a lookup in no fixed order"
 
 
 class Verdict(Enum):
@@ -26,6 +29,7 @@ class Result:
 
     Attributes:
         labels: Whose values the differences show, as (expected, actual).
+        notes: What was allowed for in reaching the verdict.
     """
 
     case: Case
@@ -35,16 +39,26 @@ class Result:
     labels: tuple[str, str] = ("gem", "python")
     gem: Sequence[Outcome] = ()
     python: Sequence[Outcome] = ()
+    notes: Sequence[str] = ()
 
 
 def judge(
-    case: Case, gem: Sequence[Outcome], python: Sequence[Outcome], entry: Entry | None, version: str
+    case: Case,
+    gem: Sequence[Outcome],
+    python: Sequence[Outcome],
+    entry: Entry | None,
+    version: str,
+    *,
+    on_metal: bool = False,
 ) -> Result:
     """Judges a case, given its ledger entry, if it has one, and the gem's version."""
-    found = differences(gem, python, exact=case.exact)
-    failure = Result(case, Verdict.FAILURE, "", _beyond(found), gem=gem, python=python)
+    unrepeatable = case.exact and on_metal and metal.sums_with_atomics(case)
+    found = differences(gem, python, exact=case.exact and not unrepeatable)
+    notes = [_ATOMICS] if unrepeatable else []
+    failure = Result(case, Verdict.FAILURE, "", _beyond(found), gem=gem, python=python, notes=notes)
     if entry and version in entry.gem_versions:
-        return _judge_listed(failure, entry)
+        # The ledger's results come from the CPU, so Metal's may differ by rounding.
+        return _judge_listed(failure, entry, exact=case.exact and not on_metal)
     if reason := _fault(failure):
         if entry:
             reason += f"; the ledger lists this case for other gem versions than {version}"
@@ -67,14 +81,15 @@ def _fault(failure: Result) -> str | None:
     return None
 
 
-def _judge_listed(failure: Result, entry: Entry) -> Result:
+def _judge_listed(failure: Result, entry: Entry, exact: bool) -> Result:
     if not failure.differences:
         return replace(failure, reason="the listed divergence has gone; take it out of the ledger")
     if not entry.is_pinned:
-        return replace(failure, reason="the ledger holds no results for it yet; run --record")
+        reason = "the ledger holds no results for it yet; run --record with --device cpu"
+        return replace(failure, reason=reason)
     sides = (("gem", entry.gem, failure.gem), ("python", entry.python, failure.python))
     for side, listed, seen in sides:
-        if moved := _beyond(differences(listed, seen, exact=failure.case.exact)):
+        if moved := _beyond(differences(listed, seen, exact=exact)):
             reason = f"the {side} side does not give the result in the ledger"
             return replace(failure, reason=reason, differences=moved, labels=("ledger", side))
     return replace(failure, verdict=Verdict.DIVERGENCE, reason=entry.reason)

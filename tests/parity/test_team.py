@@ -119,3 +119,12 @@ def test_stopping_the_harness_leaves_no_runner(tmp_path, monkeypatch, stop):
     if stop != signal.SIGKILL:
         assert (harness.returncode, complaint.strip()) == (2, b"ruby_parity: interrupted")
     assert wait_until(lambda: not any(map(is_running, log.read_text().split())))
+
+
+def test_a_runner_gets_full_float32_and_no_spinning_whatever_the_shell_says(monkeypatch):
+    monkeypatch.setenv("MLX_ENABLE_TF32", "1")
+    monkeypatch.setenv("MLX_METAL_FAST_SYNCH", "1")
+    script = "echo tf32=$MLX_ENABLE_TF32 spin=$MLX_METAL_FAST_SYNCH; exit 1"
+    runners = Team([("sh", "-c", script)], "ring", timeout=5)
+    with closing(runners), pytest.raises(HarnessError, match="tf32=0 spin=0"):
+        runners.start("cpu")

@@ -59,3 +59,30 @@ def test_a_later_gem_may_mend_a_fault(make_case):
 def test_an_entry_without_results_excuses_nothing(make_case):
     result = judge(make_case(), ONE, TWO, Entry("A reason.", ["1.0"], {}), "1.0")
     assert result.verdict is Verdict.FAILURE
+
+
+LOOKUP_GRADIENT = ["value_and_grad", ["Embedding", 2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("result", "python", "on_metal", "verdict", "noted"),
+    [
+        (LOOKUP_GRADIENT, NEARLY_ONE, True, Verdict.TOLERATED, True),
+        (LOOKUP_GRADIENT, TWO, True, Verdict.FAILURE, True),
+        (LOOKUP_GRADIENT, NEARLY_ONE, False, Verdict.FAILURE, False),
+        (["average_gradients", "float32[1]"], NEARLY_ONE, True, Verdict.FAILURE, False),
+    ],
+)
+def test_metal_lifts_exact_only_for_atomic_sums(
+    make_case, result, python, on_metal, verdict, noted
+):
+    judged = judge(make_case(result, exact=True), ONE, python, None, "1.0", on_metal=on_metal)
+    assert (judged.verdict, bool(judged.notes)) == (verdict, noted)
+
+
+@pytest.mark.parametrize(
+    ("on_metal", "verdict"), [(True, Verdict.DIVERGENCE), (False, Verdict.FAILURE)]
+)
+def test_only_the_cpu_must_give_the_bits_in_the_ledger(make_case, on_metal, verdict):
+    case = make_case(exact=True)
+    assert judge(case, NEARLY_ONE, TWO, LISTED, "1.0", on_metal=on_metal).verdict is verdict
