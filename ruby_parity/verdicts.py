@@ -11,6 +11,7 @@ from ruby_parity.ledger import Entry
 from ruby_parity.outcomes import Outcome, unanswered
 
 _ATOMICS = "the tolerances apply in spite of exact, since Metal sums the gradient of a lookup in no fixed order"
+_UNLISTED = "the ledger does not list gem {}, so it was held to the results of those that it lists"
 
 
 class Verdict(Enum):
@@ -56,12 +57,12 @@ def judge(
     found = differences(gem, python, exact=case.exact and not unrepeatable)
     notes = [_ATOMICS] if unrepeatable else []
     failure = Result(case, Verdict.FAILURE, "", _beyond(found), gem=gem, python=python, notes=notes)
-    if entry and version in entry.gem_versions:
+    if entry:
+        if version not in entry.gem_versions:
+            failure = replace(failure, notes=[*notes, _UNLISTED.format(version)])
         # The ledger's results come from the CPU, so Metal's may differ by rounding.
         return _judge_listed(failure, entry, exact=case.exact and not on_metal)
     if reason := _fault(failure):
-        if entry:
-            reason += f"; the ledger lists this case for other gem versions than {version}"
         return replace(failure, reason=reason)
     verdict = Verdict.TOLERATED if found else Verdict.IDENTICAL
     return replace(failure, verdict=verdict, differences=found)
@@ -83,7 +84,8 @@ def _fault(failure: Result) -> str | None:
 
 def _judge_listed(failure: Result, entry: Entry, exact: bool) -> Result:
     if not failure.differences:
-        return replace(failure, reason="the listed divergence has gone; take it out of the ledger")
+        reason = "the listed divergence has gone; pin this gem and take the case out of the ledger"
+        return replace(failure, reason=reason)
     if not entry.is_pinned:
         reason = "the ledger holds no results for it yet; run --record with --device cpu"
         return replace(failure, reason=reason)

@@ -78,6 +78,17 @@ def test_a_ledger_entry_without_a_case_is_refused(capsys, tmp_path):
     assert "'no/such-case', which is no case" in capsys.readouterr().err
 
 
+def test_every_report_notes_a_gem_that_the_ledger_does_not_list(capsys, copied, tmp_path):
+    version, path = recordings.load(copied).provenance["gem"], tmp_path / "ledger.json"
+    path.write_text(ledger.BUILT_IN.read_text().replace(version, "0.1"))
+    reports = {f"--{form}": tmp_path / form for form in ("json", "junit", "markdown")}
+    options = [f"{option}={file}" for option, file in {"--ledger": path, **reports}.items()]
+    assert cli.main(["--gem", "recorded", "-k", "divergences/dropout", *options]) == 0
+    for report in [capsys.readouterr().out, *(file.read_text() for file in reports.values())]:
+        assert "known divergence" in report
+        assert f"does not list gem {version}" in report
+
+
 @pytest.mark.usefixtures("ruby")
 class TestWithTheRealGem:
     def test_a_users_case_is_recorded_and_then_runs_without_the_gem(self, harness, case_file):

@@ -33,27 +33,31 @@ def test_an_unlisted_case(make_case, gem, python, fields, verdict):
 def test_a_listed_case_with_both_listed_results_is_a_known_divergence(make_case):
     result = judge(make_case(), ONE, TWO, LISTED, "1.0")
     assert (result.verdict, result.reason) == (Verdict.DIVERGENCE, "A reason.")
+    assert not result.notes
 
 
+def test_the_same_results_from_an_unlisted_gem_are_known_with_a_note(make_case):
+    result = judge(make_case(), ONE, TWO, LISTED, "2.0")
+    assert (result.verdict, result.reason) == (Verdict.DIVERGENCE, "A reason.")
+    assert "does not list gem 2.0" in result.notes[0]
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize(
-    ("gem", "python", "version", "reason"),
+    ("gem", "python", "reason"),
     [
-        (TWO, TWO, "1.0", "has gone"),
-        (ONE, ONE, "1.0", "has gone"),
-        (THREE, TWO, "1.0", "the gem side does not give"),
-        (ONE, THREE, "1.0", "the python side does not give"),
-        (ONE, [{**TWO[0], "calls": {"f": 1}}], "1.0", "the python side does not give"),
-        (ONE, TWO, "2.0", "other gem versions than 2.0"),
+        (TWO, TWO, "has gone"),
+        (ONE, ONE, "has gone"),
+        (THREE, TWO, "the gem side does not give"),
+        (ONE, THREE, "the python side does not give"),
+        (ONE, [{**TWO[0], "calls": {"f": 1}}], "the python side does not give"),
+        (CRASHED, TWO, "the gem side does not give"),
     ],
 )
 def test_the_ledger_is_strict(make_case, gem, python, version, reason):
     result = judge(make_case(), gem, python, LISTED, version)
     assert result.verdict is Verdict.FAILURE
     assert reason in result.reason
-
-
-def test_a_later_gem_may_mend_a_fault(make_case):
-    assert judge(make_case(), TWO, TWO, LISTED, "2.0").verdict is Verdict.IDENTICAL
 
 
 def test_an_entry_without_results_excuses_nothing(make_case):
