@@ -1,12 +1,16 @@
 """Finds the real gem."""
 
 import os
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from ruby_parity.errors import HarnessError
 from ruby_parity.team import Command
+
+OLDEST_RUBY = (3, 1)
 
 _RUNNER = str(Path(__file__).parent / "runners" / "runner.rb")
 _ABSENT = 3
@@ -21,11 +25,17 @@ def find(mode: str) -> Command | None:
     """Returns the Ruby runner's command, or None if the recordings are to be used.
 
     A gem counts as present whether or not it loads, so that a broken one stops the run.
+    A Ruby that is too old counts as no gem, and is reported on stderr.
 
     Args:
         mode: `auto`, `live` or `recorded`.
     """
     if mode == "recorded":
+        return None
+    if complaint := _too_old():
+        if mode == "live":
+            raise HarnessError(f"{complaint}, or use --gem recorded")
+        print(f"ruby_parity: {complaint}. Until then, the recordings are used.", file=sys.stderr)
         return None
     ruby = _from_folder() or _bundled() or _installed()
     if ruby is None and mode == "live":
@@ -34,6 +44,18 @@ def find(mode: str) -> Command | None:
             "lib folder of a built copy, or use --gem recorded"
         )
     return (*ruby, _RUNNER) if ruby else None
+
+
+def _too_old() -> str | None:
+    """Words the complaint if Ruby is too old to parse the gem or the runner, as macOS's own is."""
+    path = shutil.which("ruby")
+    version = re.match(r"ruby (\d+)\.(\d+)\S*", _ask("ruby", "--version").stdout) if path else None
+    if not version or (int(version[1]), int(version[2])) >= OLDEST_RUBY:
+        return None
+    return (
+        f"the gem needs Ruby {OLDEST_RUBY[0]}.{OLDEST_RUBY[1]} or later, but {path} is "
+        f"{version[0]}; put a newer one first on PATH (on a Mac: brew install ruby)"
+    )
 
 
 def _from_folder() -> Command | None:
