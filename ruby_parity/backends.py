@@ -15,13 +15,14 @@ Launch = tuple[list[str], dict[str, str]]
 
 # A group that the harness itself was started in must not reach its runners.
 _INHERITED = ("MLX_HOSTFILE", "MLX_RANK", "OMPI_COMM_WORLD_RANK")
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _MPI_ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,tcp",
-    "OMPI_MCA_btl_tcp_if_include": "lo0" if sys.platform == "darwin" else "lo",
-    "OMPI_MCA_oob_tcp_if_include": "lo0" if sys.platform == "darwin" else "lo",
+    "OMPI_MCA_btl_tcp_if_include": _LOOPBACK,
+    "OMPI_MCA_oob_tcp_if_include": _LOOPBACK,
 }
 
 
@@ -46,9 +47,19 @@ def launches(backend: str, commands: Sequence[list[str]], folder: Path) -> list[
 @cache
 def mpi_library() -> str | None:
     """Names the MPI library for MLX to load, or returns None where MPI is absent."""
-    if not shutil.which("mpirun"):
+    mpirun = shutil.which("mpirun")
+    if not mpirun:
         return None
-    return os.environ.get("MLX_MPI_LIBNAME") or find_library("mpi")
+    return os.environ.get("MLX_MPI_LIBNAME") or _library_beside(mpirun) or find_library("mpi")
+
+
+def _library_beside(mpirun: str) -> str | None:
+    """Finds an Open MPI with a prefix of its own, such as Homebrew's, which the loader misses."""
+    prefix = Path(mpirun).resolve().parent.parent
+    if not (prefix / "bin" / "ompi_info").exists():  # MLX works with no other MPI.
+        return None
+    libraries = (prefix / "lib" / name for name in ("libmpi.dylib", "libmpi.so"))
+    return next((str(library) for library in libraries if library.exists()), None)
 
 
 def _free_ports(count: int) -> list[int]:

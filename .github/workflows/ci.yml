@@ -70,15 +70,19 @@ jobs:
           ruby-version: "3.3"
           bundler-cache: true
           cache-version: ${{ steps.tools.outputs.xcode }}
-      - name: Parity on the CPU
-        run: bundle exec rake parity:live
-        env:
-          ARGS: --device cpu --markdown reports/cpu.md --junit reports/cpu.xml
       - name: Parity on Metal
-        if: ${{ !cancelled() && steps.gem.outcome == 'success' }}
         run: bundle exec rake parity:live
         env:
           ARGS: --device gpu --markdown reports/metal.md --junit reports/metal.xml
+      # Only now, so that an MPI that does not start cannot cost the report on Metal.
+      - name: Install Open MPI
+        if: ${{ !cancelled() && steps.gem.outcome == 'success' }}
+        run: command -v mpirun || brew install open-mpi
+      - name: Parity on the CPU
+        if: ${{ !cancelled() && steps.gem.outcome == 'success' }}
+        run: bundle exec rake parity:live
+        env:
+          ARGS: --device cpu --markdown reports/cpu.md --junit reports/cpu.xml
       - name: Random cases on the CPU
         if: ${{ !cancelled() && steps.gem.outcome == 'success' }}
         run: bundle exec rake "parity:fuzz[500,$GITHUB_RUN_NUMBER]"
@@ -87,7 +91,7 @@ jobs:
       - name: Write the job summary
         if: ${{ !cancelled() }}
         run: |
-          for run in cpu metal fuzz; do
+          for run in metal cpu fuzz; do
             printf '\n## %s\n\n' "$run"
             cat "reports/$run.md" || echo "This comparison could not run. See the log."
           done >> "$GITHUB_STEP_SUMMARY"
