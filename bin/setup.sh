@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The set-up that the scripts in this folder share. They source it.
-#   PYTHON  the interpreter that makes the environment (default: the first one new enough)
+#   PYTHON  the interpreter that makes the environment (default: the first that MLX runs on)
 #   VENV    where the environment lives (default: .venv in the checkout)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -13,15 +13,40 @@ fail() {
   exit 2
 }
 
+require_mlx_platform() {
+  case $(uname -s) in
+    MINGW* | MSYS* | CYGWIN*)
+      fail "this needs MLX as built for Apple silicon or Linux; on Windows, use WSL"
+      ;;
+    Darwin)
+      # Under Rosetta, uname says x86_64 on Apple silicon too.
+      [[ $(uname -m) == arm64 || $(sysctl -n hw.optional.arm64 2>/dev/null) == 1 ]] ||
+        fail "MLX has no build for an Intel Mac; use a Mac with Apple silicon, or Linux"
+      ;;
+  esac
+}
+
+under_rosetta() {
+  [[ $(uname -s) == Darwin ]] &&
+    [[ $("$1" -c 'import platform; print(platform.machine())' 2>/dev/null) == x86_64 ]]
+}
+
+fail_for_rosetta() {
+  fail "MLX has no build for $1, which runs as x86_64 under Rosetta; $2"
+}
+
 find_python() {
-  local candidates=(python3 python3.{14,13,12,11,10} python) candidate
+  local candidates=(python3 python3.{14,13,12,11,10} python) candidate intel=
   [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
   for candidate in "${candidates[@]}"; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
+    "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null || continue
+    if ! under_rosetta "$candidate"; then
       echo "$candidate"
       return
     fi
+    intel=${intel:-$candidate}
   done
+  [[ -z $intel ]] || fail_for_rosetta "$intel" "name an arm64 Python in PYTHON, in an arm64 shell"
   fail "found no Python 3.10 or later; install one, or name it in PYTHON"
 }
 
@@ -29,6 +54,10 @@ find_python() {
 install_project() {
   local extra=$1 base
   local stamp=$venv/installed-${extra:-core}
+  require_mlx_platform
+  if under_rosetta "$python"; then
+    fail_for_rosetta "$python" "use an arm64 shell, or remove $venv and run this again"
+  fi
   cmp -s "$root/pyproject.toml" "$stamp" && return
   echo "Installing the project${extra:+ and its $extra extra} into $venv" >&2
   if ! "$python" -m pip --version >/dev/null 2>&1; then
