@@ -7,9 +7,11 @@ from xml.etree import ElementTree
 
 from ruby_parity.documents import FORMAT
 from ruby_parity.report import Report
-from ruby_parity.verdicts import Verdict
+from ruby_parity.verdicts import Result, Verdict
 
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+# Letters and digits, joined by marks that mean nothing there, with a sentence's marks around them.
+_PLAIN_WORD = re.compile(r"(?!.*www\.)\(?[^\W_]+([-_.'/][^\W_]+)*[),.;:]*", re.IGNORECASE)
 
 
 def to_json(report: Report) -> str:
@@ -64,17 +66,48 @@ def to_junit(report: Report) -> str:
 
 
 def to_markdown(report: Report) -> str:
-    """Returns a summary for a CI job's page."""
-    header, *rows = report.table()
-    table = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-    parts = [f"### {report.headline()}", "\n".join(f"| {' | '.join(row)} |" for row in table)]
+    """Returns a summary for a CI job's page, in which no name or message acts as markup."""
+    parts = [f"### {_text(report.headline())}", _table(*report.table())]
     for result in report.having(Verdict.FAILURE):
-        parts.append(f"Failed: `{result.case.name}`\n\n````text\n{report.explain(result)}\n````")
+        parts += [f"Failed: {_code(result.case.name)}", _block(report.explain(result))]
     for verdict in (Verdict.DIVERGENCE, Verdict.SKIPPED):
-        results = report.having(verdict)
-        parts.append("\n".join(f"- {verdict.value}, `{r.case.name}`: {r.reason}" for r in results))
-    parts += report.notes()
+        parts.append("\n".join(map(_item, report.having(verdict))))
+    parts += map(_text, report.notes())
     return "\n\n".join([*filter(None, parts), f"**{report.conclusion()}**\n"])
+
+
+def _table(header: list[str], *rows: list[str]) -> str:
+    # A bar ends a cell even inside a code span.
+    cells = [[_text(cell).replace("|", r"\|") for cell in row] for row in rows]
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *cells])
+
+
+def _item(result: Result) -> str:
+    return f"- {result.verdict.value}, {_code(result.case.name)}: {_text(result.reason)}"
+
+
+def _text(text: str) -> str:
+    """Puts each word that could be markup in a code span.
+
+    Backslashes would not do: GitHub finds addresses, mentions and emoji after it removes them.
+    """
+    return " ".join(word if _PLAIN_WORD.fullmatch(word) else _code(word) for word in text.split())
+
+
+def _code(line: str) -> str:
+    ticks, padding = _fence(line, 1), " " if line != line.strip("` ") else ""
+    return f"{ticks}{padding}{line}{padding}{ticks}"
+
+
+def _block(text: str) -> str:
+    ticks = _fence(text, 3)
+    return f"{ticks}text\n{text}\n{ticks}"
+
+
+def _fence(text: str, shortest: int) -> str:
+    """Returns more backticks than stand in a row anywhere in `text`."""
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 FORMATS = {"json": to_json, "junit": to_junit, "markdown": to_markdown}

@@ -10,7 +10,7 @@ from ruby_parity.compare import Difference, differences
 from ruby_parity.ledger import Entry
 from ruby_parity.outcomes import Outcome, unanswered
 
-_ATOMICS = "the tolerances apply in spite of exact, since Metal sums the gradient of a lookup in no fixed order"
+_ATOMICS = "not held to every bit, since Metal sums the gradient of a lookup in no fixed order"
 _UNLISTED = "the ledger does not list gem {}, so it was held to the results of those that it lists"
 
 

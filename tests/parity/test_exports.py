@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -43,3 +45,53 @@ def test_markdown_opens_and_closes_with_the_mode(report):
     assert last.startswith("**FAILED against the RECORDED gem")
     assert "| a | 1 | 0 | 0 | 1 | 0 |" in body
     assert "- skipped, `b/absent`: no MPI" in body
+
+
+MARKUP = [
+    "a|b \\| c",
+    "`tick` and ``two``",
+    "*a* __b__ ~~c~~ $d$",
+    "<b>bold <!-- &amp;",
+    "[link](page) ![image](file)",
+    "www.example.com me@example.com @name #1 :tada:",
+    "ends in a backslash \\",
+    "ends in #",
+    "one\n\n# two\n`````\n- three",
+]
+
+
+def rendered(report, make_case, text):
+    """Parses a report with `text` in every place that a user, a ledger or a runner fills."""
+    markdown_it = pytest.importorskip("markdown_it")
+    name = " ".join(text.split())
+    case = make_case(name=f"{name}/{name}")
+    results = [
+        judge(case, [{"result": 1}], [{"error": "other", "message": text}], None, "1.0"),
+        Result(case, Verdict.DIVERGENCE, text, notes=[text]),
+        Result(replace(case, name="plain", file=Path(f"{name}.json")), Verdict.SKIPPED, text),
+    ]
+    gems = [{**report.gems[0], "gem": text, "platform": text}]
+    page = exports.to_markdown(replace(report, gems=gems, results=results))
+    return markdown_it.MarkdownIt().enable(["table", "strikethrough"]).parse(page)
+
+
+@pytest.mark.parametrize("text", MARKUP)
+def test_markdown_keeps_a_users_text_as_text(report, make_case, text):
+    tokens = rendered(report, make_case, text)
+    name = " ".join(text.split())
+    *lines, _conclusion = [token.children for token in tokens if token.type == "inline"]
+    assert {part.type for line in lines for part in line} == {"text", "code_inline"}
+    shown = ["".join(part.content for part in line) for line in lines]
+    assert f"gem {name} (MLX" in shown[0]
+    assert shown[7:] == [
+        *(name, "0", "0", "1", "1", "1"),
+        f"Failed: {name}/{name}",
+        f"known divergence, {name}/{name}: {name}",
+        f"skipped, plain: {name}",
+        f"note on 1 case: {name}",
+    ]
+    prose = "".join(part.content for line in lines for part in line if part.type == "text")
+    assert not any(mark in prose for mark in ("www.", "@", "#", ":tada:", "$"))
+    (block,) = (token.content for token in tokens if token.type == "fence")
+    assert name in " ".join(block.split())
+    assert "rerun: " in block
