@@ -13,7 +13,7 @@ import mlx.nn as nn
 from mlx.optimizers import SGD
 
 from mlx_nn_utils import GradientAverager, average_gradients, make_train_step
-from ruby_parity import gem
+from ruby_parity.running import gem
 
 from .measure import Figure, race
 from .models import normal

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ruby_parity.backends import launches
+from ruby_parity.running.backends import launches
 
 _TIME_LIMIT = 900
 _ROOT = Path(__file__).parents[1]

@@ -7,12 +7,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ruby_parity import cases, comparison, documents, exports, fuzz, gem, ledger
-from ruby_parity.cases import Case
-from ruby_parity.errors import HarnessError
-from ruby_parity.ledger import Ledger
-from ruby_parity.report import Report, progress
-from ruby_parity.verdicts import Verdict
+from ruby_parity.judging import comparison, formats
+from ruby_parity.judging.ledger import Ledger
+from ruby_parity.judging.report import Report, progress
+from ruby_parity.judging.verdicts import Verdict
+from ruby_parity.reading import cases, documents, fuzz
+from ruby_parity.reading.cases import Case
+from ruby_parity.reading.errors import HarnessError
+from ruby_parity.running import gem
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,7 +56,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0, help="the seed of --fuzz (default: 0)")
     add("--ledger", type=Path, metavar="FILE", help="use this ledger of known divergences")
     add("--timeout", type=float, default=60, metavar="SECONDS", help="a case's limit (default: 60)")
-    for name in exports.FORMATS:
+    for name in formats.FORMATS:
         add(f"--{name}", type=Path, metavar="FILE", help=f"also write the report as {name}")
     options = parser.parse_intermixed_args(argv)
     if problem := _conflict(options):
@@ -73,7 +75,7 @@ def _conflict(options: argparse.Namespace) -> str | None:
         return "--fuzz draws its own cases; leave out the case files and --record"
     if options.record and options.filter is not None:
         return "--record replaces whole recordings; name a case file in place of --filter"
-    for name in exports.FORMATS:
+    for name in formats.FORMATS:
         if (path := getattr(options, name)) and (path in options.files or _is_user_data(path)):
             return f"--{name} would overwrite {path}; give the report another name"
     return None
@@ -91,36 +93,36 @@ def _is_user_data(path: Path) -> bool:
 
 
 def _run(options: argparse.Namespace) -> int:
-    known = Ledger(options.ledger or ledger.BUILT_IN)
-    chosen = _choose(options, known)
+    ledger = Ledger(options.ledger) if options.ledger else Ledger()
+    chosen = _choose(options, ledger)
     if options.list:
         print("\n".join(case.name for case in chosen))
         return 0
-    report = _compare(options, chosen, known)
+    report = _compare(options, chosen, ledger)
     print(f"\n{report.text()}", flush=True)
-    for name, render in exports.FORMATS.items():
+    for name, render in formats.FORMATS.items():
         if path := getattr(options, name):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(render(report), encoding="utf-8")
     return report.status
 
 
-def _choose(options: argparse.Namespace, known: Ledger) -> list[Case]:
+def _choose(options: argparse.Namespace, ledger: Ledger) -> list[Case]:
     if options.fuzz:
         chosen = fuzz.draw(options.fuzz, options.seed)
     else:
         chosen = cases.load(options.files or cases.BUILT_IN)
-    orphans = known.entries.keys() - {case.name for case in chosen}
+    orphans = ledger.entries.keys() - {case.name for case in chosen}
     if orphans and not (options.files or options.fuzz):
-        raise HarnessError(f"{known.path} lists {min(orphans)!r}, which is no case; take it out")
+        raise HarnessError(f"{ledger.path} lists {min(orphans)!r}, which is no case; take it out")
     return chosen if options.filter is None else cases.select(chosen, options.filter)
 
 
-def _compare(options: argparse.Namespace, chosen: list[Case], known: Ledger) -> Report:
+def _compare(options: argparse.Namespace, chosen: list[Case], ledger: Ledger) -> Report:
     started = time.monotonic()
     ruby = gem.find(options.gem)
-    rerun = ["--device", options.device, *([f"--ledger={known.path}"] if options.ledger else [])]
-    with comparison.start(chosen, ruby, known, options.device, options.timeout) as sides:
+    rerun = ["--device", options.device, *([f"--ledger={ledger.path}"] if options.ledger else [])]
+    with comparison.start(chosen, ruby, ledger, options.device, options.timeout) as sides:
         gems = list({str(found): found for found in sides.provenance.values()}.values())
         report = Report("live" if ruby else "recorded", gems, sides.python_versions, rerun)
         print(report.headline(), flush=True)

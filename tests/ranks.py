@@ -16,7 +16,7 @@ import pytest
 from mlx.utils import tree_map
 from support import as_numpy
 
-from ruby_parity.backends import launches, mpi_library
+from ruby_parity.running.backends import launches, mpi_library
 
 TIME_LIMIT = 120
 

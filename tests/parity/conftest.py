@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from ruby_parity import cases, gem, recordings
+from ruby_parity.reading import cases
+from ruby_parity.running import gem, recordings
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,7 +6,9 @@ import subprocess
 import mlx.core as mx
 import pytest
 
-from ruby_parity import cli, comparison, ledger, recordings
+from ruby_parity import cli
+from ruby_parity.judging import comparison, ledger
+from ruby_parity.running import recordings
 
 
 def test_python_has_parity_with_the_recordings(harness, tmp_path):

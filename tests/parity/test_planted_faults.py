@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ruby_parity import cases
+from ruby_parity.reading import cases
 
 
 @pytest.fixture
