@@ -1,6 +1,22 @@
+import os
+
 import mlx.core as mx
 import pytest
+from kernels import private_kernels
 from scripts import SMOL_LM
+
+# On a GPU, products in TF32 would round differently for each shape. MLX reads this at first use.
+os.environ["MLX_ENABLE_TF32"] = "0"
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"Tested on MLX {mx.__version__}, {mx.default_device()}.")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_kernels():
+    with private_kernels():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from kernels import private_kernels
 from mlx.utils import tree_map
 from support import as_numpy
 
@@ -68,12 +69,9 @@ def main(folder):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     group = mx.distributed.init(strict=True, backend=backend)
-    # Ranks that share MLX's cache of CPU kernels can load one that is half written.
-    kernels = Path(tempfile.gettempdir(), f"mlx-rank-{group.rank()}")
-    kernels.mkdir(exist_ok=True)
-    os.environ["TMPDIR"] = str(kernels)
-    result = getattr(module, name)(group, *args)
-    result = tree_map(lambda x: as_numpy(x) if isinstance(x, mx.array) else x, result)
+    with private_kernels():
+        result = getattr(module, name)(group, *args)
+        result = tree_map(lambda x: as_numpy(x) if isinstance(x, mx.array) else x, result)
     (folder / f"result{group.rank()}").write_bytes(pickle.dumps(result))
 
 

@@ -7,14 +7,22 @@ from mlx_nn_utils import checkpoint, checkpoint_inplace, policies, remat
 from mlx_nn_utils.policies import save_only_these_names as names
 
 
+class Erf(nn.Module):
+    """Its slope needs only its input, on every MLX. Since 0.33 that of tanh needs its output."""
+
+    def __call__(self, x):
+        return mx.erf(x)
+
+
 def redone(wrap):
-    """Count the matrix products and the tanh calls that ``wrap`` adds to a backward pass."""
+    """Count the matrix products and the erf calls that ``wrap`` adds to a backward pass."""
     counts = []
     for candidate in (wrap, lambda block: block):
         block = Block()
+        block.mlp.layers[1] = Erf()
         fn = candidate(block)
         result = nn.value_and_grad(block, lambda fn=fn: mx.sin(fn(mx.ones((2, 8)))).sum())()
-        counts.append([count_operations(result, kind) for kind in ("Matmul|AddMM", "Tanh")])
+        counts.append([count_operations(result, kind) for kind in ("Matmul|AddMM", "Erf")])
     return [ours - plain for ours, plain in zip(*counts, strict=True)]
 
 

@@ -39,7 +39,14 @@ jobs:
       - name: Install MPI and OpenBLAS
         if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y openmpi-bin libopenblas0-pthread
+      - name: Check the library on Metal
+        if: runner.os == 'macOS'
+        shell: bash
+        run: |
+          python -m pip install .
+          mlx-nn-utils check | tee -a "$GITHUB_STEP_SUMMARY"
       - run: bin/test
+        if: ${{ !cancelled() }}
 
   parity:
     name: Parity with the live gem

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 import mlx.core as mx
 
 from ..precision import stop_gradient
-from .nodes import Arrays, Node, passthrough
+from .nodes import Arrays, Node, custom, passthrough, zeros
 
 _SEARCH_WIDTH = 20
 """MLX orders this many inputs of a node at a time, and evaluates those further back sooner."""
@@ -29,11 +29,23 @@ _MANY_GRADIENTS = 4
 _LARGE_OUTPUT_BYTES = 2**19
 
 _wait: Node = passthrough(vmap=lambda xs, axes: (_wait(xs), axes[:1]))
+_wait_first: Node = custom(
+    lambda xs: xs[1:],
+    lambda xs, cotangents, _: [zeros(xs[0]), cotangents[0]],
+    lambda xs, tangents: [zeros(xs[1]) if tangents[1] is None else tangents[1]],
+    lambda xs, axes: (_wait_first(xs), axes[1:]),
+)
 
 
 def after(array: mx.array, token: mx.array) -> mx.array:
-    """Give ``array``, but hold back whatever uses it until ``token`` is evaluated."""
-    return _wait([array, token])[0]
+    """Give ``array``, but hold back whatever uses it until ``token`` is evaluated.
+
+    Note [Shallow walks]
+    ``mx.compile`` and ``mx.grad`` walk a graph by recursion, first input first, and overflow the
+    stack some 30,000 operations deep. So the token comes first: one that lists a long chain's
+    milestones in order has the walk take it a short piece at a time.
+    """
+    return _wait_first([token, array])[0]
 
 
 def barrier(arrays: Iterable[mx.array]) -> mx.array:

@@ -90,8 +90,7 @@ class _Sequence:
             if updated := _step_back(step, arrays, wanted, sums, tokens[-1]):
                 made = [arrays[p] for p in step.writes]
                 tokens.append(gradient_barrier(updated, made, len(self._steps) > 1))
-        # Listing every token, first to last, keeps MLX's recursive graph walks shallow.
-        done = barrier(tokens)
+        done = barrier(tokens)  # See Note [Shallow walks].
         # The outputs' sums go on into the first run's graph. See Note [Stand-ins].
         return [
             after(cast(sums[p], x.dtype), done) if p in sums else zeros(x)

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -96,3 +97,20 @@ def test_a_block_large_enough_to_have_its_gradients_ordered(how):
         }[how]()
 
     assert_unchanged_by(checkpoint_inplace, scenario, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["checkpointed", "with a policy", "scanned"])
+def test_pickles_of_the_first_release_open_whole(name):
+    stored = Path(__file__).parents[1] / "stored" / "modules-1.pickle"
+    module, expected = pickle.loads(stored.read_bytes())[name]
+
+    def result():
+        return nn.value_and_grad(module, lambda: module(mx.array([[0.5, -1.0]])).square().sum())()
+
+    layers = getattr(module, "num_layers", 1)
+    assert count_operations(result(), "Tanh") >= 2 * layers
+    assert_close(result(), expected)
+    if name != "scanned":
+        checkpoint_inplace(module, enabled=False)
+        assert count_operations(result(), "Tanh") == 1
+        assert vars(module).keys() == vars(nn.Sequential()).keys()

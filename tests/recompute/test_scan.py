@@ -60,12 +60,12 @@ def test_other_transforms_and_an_array_that_no_snapshot_finds():
 
 def test_each_step_is_recomputed_once():
     def loss(xs):
-        carry, ys = scan(lambda c, x: (mx.tanh(c + x), None), mx.array(0.0), xs)
+        carry, ys = scan(lambda c, x: (mx.erf(c + x), None), mx.array(0.0), xs)
         assert ys is None
         return carry
 
-    # No gradient needs the last result of each of the four segments.
-    assert count_operations(mx.value_and_grad(loss)(mx.ones(16)), "Tanh") == 16 + 16 - 4
+    # The slope of erf needs only its input, so no gradient needs a segment's last result.
+    assert count_operations(mx.value_and_grad(loss)(mx.ones(16)), "Erf") == 16 + 16 - 4
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, mx.compile])
