@@ -17,6 +17,7 @@ from .mirror import (
 from .recompute.remat import checkpoint_inplace, remat
 from .recompute.scan import scan
 from .recompute.scanned_module import ScannedModule
+from .state.boundary import opaque
 from .training.step import StepResult, make_train_step
 from .trees import merge, partition
 
@@ -37,6 +38,7 @@ __all__ = [
     "merge",
     "nonzero_mean",
     "nonzero_scale",
+    "opaque",
     "partition",
     "policies",
     "remat",

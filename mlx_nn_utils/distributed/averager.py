@@ -10,7 +10,7 @@ from .. import trees
 from .._mlx.handles import is_tracing_error
 from ..precision import is_float
 from ..rows import require_count
-from ..state.handlers import Opaque
+from ..state.boundary import Opaque
 from . import streams
 from .agreement import agree, layout
 from .buckets import Bucket, fill_buckets, reduce_buckets

@@ -1,6 +1,7 @@
 """One call of a function, recorded so that it can be run again on other arrays."""
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import mlx.core as mx
@@ -10,9 +11,12 @@ from .._mlx.handles import alias, node_id, overwrite
 from .._mlx.nodes import Arrays, track_use
 from .._mlx.order import after
 from ..precision import is_float
-from ..state.handlers import Opaque
+from ..state.boundary import Opaque
 from ..state.snapshot import Snapshot
 from .rules import Call
+
+innermost: ContextVar[int | None] = ContextVar("innermost", default=None)
+"""The id of the region whose function is running."""
 
 
 class Region(Opaque):
@@ -39,8 +43,10 @@ class Region(Opaque):
     ) -> None:
         self._fn, self._args, self._kwargs = fn, args, kwargs or {}
         self._stream = mx.default_stream(mx.default_device())
+        self._context = copy_context()
         self._used: list[int] = []
         self.snapshot = Snapshot(args, self._kwargs, params, fn)
+        self.snapshot.warn_of_unrepeatable()
         self.inputs: Arrays = []
         self.outputs: Arrays = []
 
@@ -73,6 +79,9 @@ class Region(Opaque):
 
     def replay(self, inputs: Arrays) -> Arrays:
         """Run the call again on ``inputs``, in the state of the first run, and leave no trace."""
+        return self._context.copy().run(self._replay, inputs)
+
+    def _replay(self, inputs: Arrays) -> Arrays:
         values = list(self.snapshot.values)
         for i, array in zip(self._used, inputs, strict=True):
             values[i] = array
@@ -83,7 +92,11 @@ class Region(Opaque):
         return outputs
 
     def _call(self) -> Any:
-        return self._fn(*self._args, **self._kwargs)
+        outer = innermost.set(id(self))
+        try:
+            return self._fn(*self._args, **self._kwargs)
+        finally:
+            innermost.reset(outer)
 
     def _held_back(self, token: mx.array | None) -> Arrays:
         if token is None:

@@ -34,7 +34,6 @@ class _Hooked:
     """The first base of every hooked class."""
 
     __slots__ = ()
-    _plain_class: Any
 
     def __init_subclass__(cls) -> None:
         """Keep the user's own ``__init_subclass__`` from taking this for a new class."""
@@ -47,11 +46,11 @@ class _Hooked:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickle finds a class by its name, which leads to the plain one.
-        return new_hooked, (self._plain_class,), *super().__reduce_ex__(max(protocol, 2))[2:]
+        return new_hooked, (plain_class(self),), *super().__reduce_ex__(max(protocol, 2))[2:]
 
     def __setstate__(self: Any, state: Any) -> None:
-        if hasattr(self._plain_class, "__setstate__"):
-            self._plain_class.__setstate__(self, state)
+        if hasattr(plain := plain_class(self), "__setstate__"):
+            plain.__setstate__(self, state)
         else:
             attributes, slots = state if isinstance(state, tuple) else (state, {})
             vars(self).update(attributes)
@@ -63,7 +62,7 @@ class _Hooked:
 
 def _to_quantized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Hand the hooks on to the module that ``nn.quantize`` puts in this one's place."""
-    quantized = self._plain_class.to_quantized(self, *args, **kwargs)
+    quantized = plain_class(self).to_quantized(self, *args, **kwargs)
     _set_stack(quantized, _stack(self))
     return quantized
 
@@ -71,10 +70,9 @@ def _to_quantized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _hooked_class(plain: Any) -> Any:
     members = {name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"_plain_class": plain, "__slots__": ()}
     if hasattr(plain, "to_quantized"):
         members["to_quantized"] = _to_quantized
-    return type(plain)(plain.__name__, (_Hooked, plain), members)
+    return type(plain)(plain.__name__, (_Hooked, plain), members | {"__slots__": ()})
 
 
 def new_hooked(plain: Any) -> Any:
@@ -82,10 +80,10 @@ def new_hooked(plain: Any) -> Any:
     return plain.__new__(_hooked_class(plain))
 
 
-def plain_class(module: nn.Module) -> type[nn.Module]:
+def plain_class(module: Any) -> Any:
     """Give the class that ``module`` has without hooks."""
-    plain: type[nn.Module] = vars(type(module)).get("_plain_class", type(module))
-    return plain
+    cls = type(module)
+    return cls.__bases__[1] if cls.__bases__[0] is _Hooked else cls
 
 
 def _stack(module: nn.Module) -> dict[int, Hook]:

@@ -5,9 +5,7 @@ A lazy value cannot be marked as saved, for the graph keeps its producer. A call
 replay it becomes a small region of its own, whose outputs are the stored arrays.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,12 +15,12 @@ import mlx.nn as nn
 from .. import trees
 from .._mlx.handles import node_id
 from .._mlx.nodes import Arrays
-from ..engine.region import Region, replay_error, require_alike
+from ..engine.region import Region, innermost, replay_error, require_alike
 from ..engine.rules import Call
 from ..engine.tape import Tape
 from ..modules.hooks import Level, hooked
 from ..precision import is_float, stop_gradient
-from ..state.handlers import Opaque
+from ..state.boundary import Opaque
 
 
 class _Kept(NamedTuple):
@@ -57,7 +55,8 @@ class KeepingRegion(Region):
     def _call(self) -> Any:
         hook = self._hook
         del self._hook
-        with hook.on(self.modules):
+        hook.region_id = id(self)
+        with hooked(self.modules, Level.KEEP, hook):
             return super()._call()
 
 
@@ -85,23 +84,13 @@ def _floats(result: Any) -> Arrays:
     return [leaf for leaf in trees.leaves(result) if is_float(leaf)]
 
 
-_acting: ContextVar["_Hook | None"] = ContextVar("acting", default=None)
-
-
 class _Hook(Opaque):
-    """A hook that acts during its own run, but not in the regions nested in it."""
+    """A hook that acts in one region's run, but not in the regions nested in it."""
 
-    @contextmanager
-    def on(self, modules: list[nn.Module]) -> Iterator[None]:
-        outer = _acting.set(self)
-        try:
-            with hooked(modules, Level.KEEP, self):
-                yield
-        finally:
-            _acting.reset(outer)
+    region_id: int
 
     def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _acting.get() is self:
+        if innermost.get() == self.region_id:
             return self._intercept(call, args, kwargs)
         return call(*args, **kwargs)
 

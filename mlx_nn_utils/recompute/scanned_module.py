@@ -14,7 +14,8 @@ from ..modules.blocks import submodule_paths
 from ..policies import Policy, nothing_saveable, require_matches, require_policy
 from ..precision import stack
 from ..rows import require_count
-from ..state.snapshot import Snapshot, walk
+from ..state.scope import Scope
+from ..state.snapshot import Snapshot
 from .remat import remat
 from .stacking import Combiner
 
@@ -136,7 +137,7 @@ def _require_independent(stacked: nn.Module, layers: list[nn.Module]) -> None:
                 )
     for path, module in stacked.named_modules():
         for name, value in vars(module).items():
-            if not owners.keys().isdisjoint(map(id, walk([value])[1])):
+            if not owners.keys().isdisjoint(map(id, Scope([value]).arrays)):
                 raise ValueError(
                     f"[ScannedModule] {trees.join(path, name)} refers to the weights of one given "
                     "layer, and would not see the stacked ones. Make it a method of the layer."

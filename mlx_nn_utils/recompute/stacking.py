@@ -10,6 +10,7 @@ from .. import trees
 from ..modules.hooks import HOOKS, Level, plain_class, set_hook, stack_without
 from ..state.fingerprint import fingerprint
 from ..state.snapshot import Snapshot
+from ..state.walk import Walk
 
 
 class Combiner:
@@ -98,7 +99,7 @@ def _alike(first: Any, other: Any) -> bool:
         return False
     if isinstance(first, (set, str, int, float)):
         return bool(first == other)
-    one, two = Snapshot(first), Snapshot(other)
+    one, two = Snapshot(first, search=Walk), Snapshot(other, search=Walk)
     same_arrays = list(map(id, one.arrays)) == list(map(id, two.arrays))
     return same_arrays and fingerprint(one) == fingerprint(two)
 

@@ -1,93 +1,203 @@
-"""The state that code reaches by name: globals and class attributes.
+"""What a piece of code can read, told from its bytecode.
 
-Names are followed in the user's own code only. Following them through installed packages would
-visit most of the interpreter on every call.
+A *path* is a variable and the constant steps that follow it at once: ``self.config["rate"]`` reads
+one entry, and says nothing of the rest of ``self``. Whatever is not recognised ends the path, which
+errs on the wide side.
 """
 
 import dis
-import sys
+import re
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
-
-MISSING: Any = type("Missing", (), {"__slots__": ()})()
-"""Stands for a name, slot or cell that holds nothing."""
+from types import CodeType
+from typing import Any, NamedTuple
 
 
-@lru_cache(maxsize=4096)
-def is_users(module_name: str | None) -> bool:
-    """Tell whether a Python module is neither installed, standard nor this library."""
-    package = str(module_name).partition(".")[0]
-    if package == "__main__":  # Under a profiler or a notebook, its file may be the runner's.
-        return True
-    if package in sys.stdlib_module_names or package in ("mlx", "mlx_nn_utils"):
-        return False
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    file += getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
-    return "site-packages" not in file and "dist-packages" not in file
+class Key(NamedTuple):
+    """The step ``[value]`` or ``.get(value)``. An attribute's step is its name."""
+
+    value: Hashable
 
 
-class Names:
-    """Some names of a namespace."""
+Steps = tuple[str | Key, ...]
+Path = tuple[str, Steps]
 
-    __slots__ = ("names", "namespace")
 
-    def __init__(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
-        self.namespace = namespace
-        self.names = names
+class Uses(NamedTuple):
+    """What some code and the functions inside it use, in a fixed order."""
 
-    def read(self) -> list[Any]:
-        return [self.namespace.get(name, MISSING) for name in self.names]
+    global_paths: tuple[Path, ...]
+    cell_paths: tuple[Path, ...]
+    self_paths: tuple[Steps, ...]
+    """The paths that start at the first argument."""
+    names: tuple[str, ...]
+    """The attributes that it names on objects other than its globals and cells."""
+    imports: tuple[str, ...]
+    """The modules that it imports, with leading dots if relative."""
+    reflects: bool
+    """It reads attributes that it does not name."""
+    reads_frame: bool
+    """It reads variables that it does not name."""
+    unrepeatable: tuple[str, ...]
+    """Its calls that give something new each time."""
 
-    def write(self, values: list[Any]) -> None:
-        for name, value in zip(self.names, values, strict=True):
-            if value is MISSING:
-                self.namespace.pop(name, None)
+
+# Each instruction becomes one letter, so that a path is a regular expression. A lower-case letter
+# loads and its capital stores: g a global, v a variable, a an attribute, i an item. c is a
+# constant, d and e copy the top one and two of the stack, and a digit is a call's argument count.
+_LETTERS = {
+    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "g"),
+    **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "G"),
+    **dict.fromkeys(("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"), "v"),
+    **dict.fromkeys(("STORE_DEREF", "DELETE_DEREF"), "V"),
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD"), "a"),
+    **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), "A"),
+    **dict.fromkeys(("LOAD_SUPER_ATTR", "IMPORT_FROM"), "n"),
+    **dict.fromkeys(("STORE_SUBSCR", "DELETE_SUBSCR"), "I"),
+    **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), "c"),
+    "BINARY_SUBSCR": "i",
+    "DUP_TOP": "d",
+    "DUP_TOP_TWO": "e",
+    "IMPORT_NAME": "m",
+    "MATCH_CLASS": "r",
+}
+_IGNORED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME"})
+_CALLS = frozenset({"CALL", "CALL_FUNCTION", "CALL_METHOD"})
+_STEP = re.compile(r"(?P<get>ac(?:1|[cgv]2))|(?P<attribute>d?a|A)|(?P<item>ce*i|cI)")
+_NAMED_ACCESS = re.compile(r"c(?:2|[cgv]3)")
+
+_ACCESSORS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
+_FRAME_READERS = frozenset({"globals", "locals", "eval", "exec"})
+_IMPORTERS = frozenset({"import_module", "__import__", "modules"})
+_NEW_EACH_TIME = frozenset(
+    {"default_rng", "RandomState", "SeedSequence", "Random", "now", "utcnow", "today"}
+)
+
+
+@lru_cache(maxsize=8192)
+def uses_of(code: CodeType) -> Uses:
+    """Read ``code`` and the functions inside it."""
+    own = _Bytecode(code)
+    inner = [uses_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    global_paths, variable_paths, names = own.paths()
+    global_paths += [path for uses in inner for path in uses.global_paths]
+    variable_paths += [path for uses in inner for path in uses.cell_paths]
+    first = code.co_varnames[0] if code.co_argcount else None
+    reads_frame = own.reads_frame() or any(uses.reads_frame for uses in inner)
+    if reads_frame:
+        variable_paths += [(name, ()) for name in code.co_freevars]
+    if first and (reads_frame or "super" in code.co_names):
+        variable_paths.append((first, ()))
+    for root, steps in variable_paths:
+        if root not in code.co_freevars:
+            names += attribute_names(steps)
+    cells = set(code.co_freevars) - {"__class__"}  # That one only serves super().
+    return Uses(
+        _unique(global_paths),
+        _unique([path for path in variable_paths if path[0] in cells]),
+        _unique([steps for root, steps in variable_paths if root == first]),
+        _unique(names, *(uses.names for uses in inner)),
+        _unique(own.imports(), *(uses.imports for uses in inner)),
+        "r" in own.letters or "__dict__" in code.co_names or any(uses.reflects for uses in inner),
+        reads_frame,
+        _unique(own.bare_calls(_NEW_EACH_TIME), *(uses.unrepeatable for uses in inner)),
+    )
+
+
+def attribute_names(steps: Steps) -> list[str]:
+    """List the attributes that ``steps`` may name."""
+    return [step if isinstance(step, str) else "get" for step in steps]
+
+
+def _unique(*groups: Any) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(item for group in groups for item in group))
+
+
+class _Bytecode:
+    """One code object's instructions, as letters with a value each."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        tokens = [token for each in dis.get_instructions(code) for token in _tokens(code, each)]
+        self.letters = "".join(letter for letter, _ in tokens)
+        self._values = [value for _, value in tokens]
+
+    def paths(self) -> tuple[list[Path], list[Path], list[str]]:
+        """Give the paths from globals, those from variables, and the attributes in no path."""
+        paths: dict[int, Path] = {}
+        in_paths: set[int] = set()
+        for start in self._find("[gGvV]"):
+            steps, end = self._steps(start + 1) if self.letters[start].islower() else ([], start)
+            in_paths.update(range(start, end))
+            if self._is_named_access(start, end):
+                steps.append(self._values[end])
+                del paths[start - 1]
+            paths[start] = self._values[start], tuple(steps)
+        return (
+            [path for start, path in paths.items() if self.letters[start] in "gG"],
+            [path for start, path in paths.items() if self.letters[start] in "vV"],
+            [self._values[at] for at in self._find("[aAn]") if at not in in_paths],
+        )
+
+    def imports(self) -> list[str]:
+        """List the modules in import statements, and those that an importer may be given."""
+        found = ["." * self._values[at] + self._values[at + 2] for at in self._find("ccm")]
+        if not _IMPORTERS.isdisjoint(self._code.co_names):
+            found += [constant for constant in self._code.co_consts if isinstance(constant, str)]
+        return found
+
+    def reads_frame(self) -> bool:
+        """Tell whether the code asks for its variables as a dict, or runs text."""
+        loaded = {self._values[at] for at in self._find("g")}
+        return bool(loaded & _FRAME_READERS or self.bare_calls(frozenset({"vars"})))
+
+    def bare_calls(self, names: frozenset[str]) -> list[str]:
+        """List which of ``names`` are called without arguments."""
+        return [self._values[at] for at in self._find("[ag]0") if self._values[at] in names]
+
+    def _find(self, pattern: str) -> Iterator[int]:
+        return (match.start() for match in re.finditer(pattern, self.letters))
+
+    def _steps(self, at: int) -> tuple[list[str | Key], int]:
+        steps: list[str | Key] = []
+        while match := _STEP.match(self.letters, at):
+            if match["get"] and self._values[at] != "get":
+                return [*steps, self._values[at]], at + 1
+            if match["attribute"]:
+                steps.append(self._values[match.end() - 1])
             else:
-                self.namespace[name] = value
+                key = self._values[at + bool(match["get"])]
+                if type(key) not in (str, int):
+                    break
+                steps.append(Key(key))
+            at = match.end()
+            if match[0][-1].isupper():
+                break
+        return steps, at
+
+    def _is_named_access(self, start: int, end: int) -> bool:
+        """Tell whether a path is the object in ``getattr(object, "constant")``, or the like."""
+        return (
+            self.letters[start - 1 : start] == "g"
+            and self._values[start - 1] in _ACCESSORS
+            and bool(_NAMED_ACCESS.match(self.letters, end))
+            and isinstance(self._values[end], str)
+        )
 
 
-def function_parts(fn: FunctionType) -> list[Any]:
-    """List what a function reaches: its cells, defaults, attributes and the globals it names."""
-    parts = [fn.__code__, *(fn.__closure__ or ()), fn.__defaults__, fn.__kwdefaults__, vars(fn)]
-    if not is_users(fn.__globals__.get("__name__")):
-        return parts
-    global_names, attribute_names = _names_in(fn.__code__)
-    named = Names(fn.__globals__, global_names)
-    modules = [v for v in named.read() if isinstance(v, ModuleType) and is_users(v.__name__)]
-    return [*parts, named, *(Names(vars(module), attribute_names) for module in modules)]
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Give the global names that ``code`` and the functions inside it use, and all their names."""
-    global_names = [i.argval for i in dis.get_instructions(code) if i.opname.endswith("_GLOBAL")]
-    all_names = list(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner_globals, inner_names = _names_in(constant)
-            global_names += inner_globals
-            all_names += inner_names
-    return tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(all_names))
-
-
-def read_class(cls: type) -> list[Any]:
-    """List a class's attribute names and then their values, less Python's own bookkeeping."""
-    own = {k: v for k, v in vars(cls).items() if not k.startswith("__") or callable(v)}
-    return [*own, *own.values()]
-
-
-def write_class(cls: type, contents: list[Any]) -> None:
-    """Undo changes to a class since :func:`read_class` gave ``contents``."""
-    wanted, present = as_dict(contents), as_dict(read_class(cls))
-    for name in present.keys() - wanted.keys():
-        delattr(cls, name)
-    for name, value in wanted.items():
-        if present.get(name, MISSING) is not value:
-            setattr(cls, name, value)
-
-
-def as_dict(contents: list[Any]) -> dict[Any, Any]:
-    """Pair a list of keys followed by their values."""
-    half = len(contents) // 2
-    return dict(zip(contents[:half], contents[half:], strict=True))
+def _tokens(code: CodeType, instruction: dis.Instruction) -> Iterator[tuple[str, Any]]:
+    name, value = instruction.opname, instruction.argval
+    if instruction.is_jump_target:  # The stack may come from elsewhere, so no path goes on.
+        yield ".", None
+    if actions := re.findall("(LOAD|STORE|DELETE)_FAST", name):  # One or two variables.
+        for action, variable in zip(actions, value if len(actions) > 1 else [value], strict=True):
+            is_cell = variable in code.co_cellvars or variable in code.co_freevars
+            yield "." if is_cell else "v" if action == "LOAD" else "V", variable
+    elif name in _CALLS:
+        yield str(min(value, 9)), None
+    elif name == "COPY":
+        yield {1: "d", 2: "e"}.get(value, "."), None
+    elif name == "BINARY_OP" and instruction.argrepr == "[]":
+        yield "i", None
+    elif name not in _IGNORED:
+        yield _LETTERS.get(name, "."), value

@@ -1,5 +1,6 @@
 """What a call did to a snapshot's state, in a form that can be done again to a like state."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,8 +9,9 @@ import mlx.core as mx
 
 from .. import trees
 from .._mlx.handles import alias, overwrite, random_key, set_random_key
-from .handlers import handler_of
-from .snapshot import Snapshot, walk
+from .handlers import CACHE
+from .snapshot import Snapshot
+from .walk import Walk
 
 _Maker = Callable[[list[Any], list[mx.array]], Any]
 """Makes one object from the objects so far and the call's output arrays."""
@@ -21,8 +23,8 @@ class Effects:
     Objects are named by position: those of the snapshot, then those that the call made.
 
     Attributes:
-        repeatable: False if the call made an object that cannot be made again, or drew from one
-            of Python's random generators. Such effects may be applied only once.
+        repeatable: False if the call made an object that cannot be made again, drew from one
+            of Python's random generators, or filled a cache. Such effects may be applied only once.
     """
 
     def __init__(self, before: Snapshot, result: Any, outputs: list[mx.array]) -> None:
@@ -35,6 +37,9 @@ class Effects:
         self._moves = [(i, reader.output(before.arrays[i])) for i in before.moved()]
         for entry, contents in before.changes():
             if entry.handler.generator:
+                self.repeatable = False
+            elif entry.handler is CACHE:  # Its new results stay, and get their real arrays.
+                self.add(reader.in_place(entry.obj, gc.get_referents(entry.obj)))
                 self.repeatable = False
             else:
                 position = before.positions[id(entry.obj)] - len(before.arrays)
@@ -86,11 +91,14 @@ class _Reader:
             return partial(_branch, trees.with_children(obj, [None] * len(values)), values)
         if type(obj) is set:
             return partial(_set, [self.place(member) for member in obj])
-        if handler_of(obj) is None:
-            return partial(_itself, obj, [])
-        self._effects.repeatable = False
-        inside = walk([obj], {id(entry.obj) for entry in self._before.entries})[1]
-        return partial(_itself, obj, [(array, self.output(array)) for array in inside])
+        return self.in_place(obj, [obj])
+
+    def in_place(self, obj: Any, holders: list[Any]) -> _Maker:
+        """Keep ``obj`` itself, and give real values to the new arrays in ``holders``."""
+        inside = Walk(holders, {id(entry.obj) for entry in self._before.entries})
+        if inside.entries:
+            self._effects.repeatable = False
+        return partial(_itself, obj, [(array, self.output(array)) for array in inside.arrays])
 
 
 def _output(index: int, _: list[Any], outputs: list[mx.array]) -> mx.array:

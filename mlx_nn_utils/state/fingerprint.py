@@ -3,7 +3,9 @@
 from collections.abc import Hashable
 from typing import Any
 
-from .snapshot import ATOMS, Snapshot
+from .boundary import marked_ids
+from .snapshot import Snapshot
+from .walk import ATOMS
 
 
 class _Same:
@@ -24,7 +26,7 @@ def fingerprint(snapshot: Snapshot) -> Hashable:
 
     That is the types, the plain values, the arrays' shapes and dtypes, and what refers to what.
     """
-    positions = snapshot.positions
+    positions, marked = snapshot.positions, marked_ids()
     types: list[type] = []
     values: list[Hashable] = []
     for entry in snapshot.entries:
@@ -32,13 +34,14 @@ def fingerprint(snapshot: Snapshot) -> Hashable:
         types += map(type, held)
         values.append(len(held))
         values += [
-            x if type(x) in ATOMS else positions[id(x)] if id(x) in positions else _by_value(x)
-            for x in held
+            x if type(x) in ATOMS else positions.get(id(x)) or _unopened(x, marked) for x in held
         ]
     return tuple(types), tuple(values), tuple([(a.shape, a.dtype) for a in snapshot.values])
 
 
-def _by_value(obj: Any) -> Hashable:
+def _unopened(obj: Any, marked: set[int]) -> Hashable:
+    if id(obj) in marked:
+        return _Same(obj)
     try:
         hash(obj)
     except TypeError:

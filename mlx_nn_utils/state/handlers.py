@@ -6,17 +6,23 @@ import numbers
 import pickle
 import random
 import sys
+import threading
 import types
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
+from contextvars import ContextVar
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 
-from .code import MISSING, Names, as_dict, function_parts, is_users, read_class, write_class
+from .boundary import Opaque, is_trusted, names_used_by
+
+MISSING: Any = type("Missing", (), {"__slots__": ()})()
+"""Stands for a name, slot or cell that holds nothing."""
 
 MAX_NUMPY_BYTES = 2**20
 """A larger NumPy array is taken to be a data set, and its contents are not copied."""
@@ -27,13 +33,8 @@ _LIVE_PACKAGES = frozenset(
     | {"socket", "subprocess", "threading", "tqdm", "unittest"}
 )
 _VALUE_PACKAGES = frozenset({"pathlib", "typing"})
-
-
-class Opaque:
-    """Base of this library's own bookkeeping objects, which snapshots do not look into."""
-
-
-_CLOSED_TYPES = (Opaque, str, bytes, numbers.Number, enum.Enum, types.ModuleType)
+_INTERCEPTORS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_CLOSED_TYPES = (Opaque, str, bytes, numbers.Number, enum.Enum)
 
 
 def _nothing(_: Any) -> list[Any]:
@@ -53,6 +54,12 @@ class TypeHandler(NamedTuple):
     """The contents are fresh copies, to be compared by value and not looked into."""
     generator: bool = False
     """The contents are the state of a random generator."""
+
+
+def as_dict(contents: list[Any]) -> dict[Any, Any]:
+    """Pair a list of keys followed by their values."""
+    half = len(contents) // 2
+    return dict(zip(contents[:half], contents[half:], strict=True))
 
 
 def _read_dict(obj: dict[Any, Any]) -> list[Any]:
@@ -86,7 +93,20 @@ def _write_cell(cell: types.CellType, contents: list[Any]) -> None:
         cell.cell_contents = contents[0]
 
 
-class _Slot:
+def _read_variable(variable: ContextVar[Any]) -> list[Any]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return [MISSING]
+
+
+def _write_variable(variable: ContextVar[Any], contents: list[Any]) -> None:
+    # A variable cannot be unset, so replays and traces run in a copy of the context.
+    if contents[0] is not MISSING:
+        variable.set(contents[0])
+
+
+class Slot:
     """One entry of an object's ``__slots__``."""
 
     __slots__ = ("member", "owner")
@@ -130,13 +150,19 @@ def _transformed_parts(fn: Any) -> list[Any]:
     return [part for part in gc.get_referents(fn) if not isinstance(part, type)]
 
 
-_DICT = TypeHandler(lambda obj: [*obj, *obj.values()], _write_dict)
-_CLASS = TypeHandler(read_class, write_class, lambda cls: list(cls.__bases__))
+DICT = TypeHandler(lambda obj: [*obj, *obj.values()], _write_dict)
+CACHE = TypeHandler(
+    lambda fn: [(info := fn.cache_info()).misses, info.currsize],
+    lambda fn, contents: None,
+    lambda fn: [fn.__wrapped__],
+    copied=True,
+)
+"""An ``lru_cache``, whose filling can be noticed but not undone."""
 _NDARRAY = TypeHandler(lambda a: [a.shape, a.dtype.str, a.tobytes()], _write_ndarray, copied=True)
 _PLAIN: dict[type, TypeHandler] = {
     types.CellType: TypeHandler(_read_cell, _write_cell),
-    types.FunctionType: TypeHandler(parts=function_parts),
-    types.MethodType: _attributes("__func__", "__self__"),
+    ContextVar: TypeHandler(_read_variable, _write_variable),
+    type(cache(abs)): CACHE,
     types.BuiltinMethodType: _attributes("__qualname__", "__self__"),
     types.MethodWrapperType: _attributes("__qualname__", "__self__"),
     types.MappingProxyType: TypeHandler(parts=gc.get_referents),
@@ -144,15 +170,15 @@ _PLAIN: dict[type, TypeHandler] = {
     slice: _attributes("start", "stop", "step"),
     staticmethod: _attributes("__func__"),
     classmethod: _attributes("__func__"),
-    property: _attributes("fget", "fset"),
+    property: _attributes("fget", "fset", "fdel"),
     type(mx.vmap(abs)): TypeHandler(parts=_transformed_parts),
     mx.custom_function: TypeHandler(parts=_transformed_parts),
-    Names: TypeHandler(Names.read, Names.write),
-    _Slot: TypeHandler(_Slot.read, _Slot.write),
+    Slot: TypeHandler(Slot.read, Slot.write),
     random.Random: _generator(random.Random.getstate, random.Random.setstate),
 }
 _BASES: dict[type, TypeHandler] = {
     dict: TypeHandler(_read_dict, _write_dict),
+    defaultdict: TypeHandler(_read_dict, _write_dict, lambda obj: [obj.default_factory]),
     list: TypeHandler(list, partial(_refill, list.extend)),
     set: TypeHandler(list, partial(_refill, set.update)),
     deque: TypeHandler(list, partial(_refill, deque.extend)),
@@ -179,56 +205,72 @@ def _numpy_handler(cls: type) -> TypeHandler | None:
     return None
 
 
-def _instance_handler(cls: type) -> TypeHandler | None:
-    """Combine what a builtin base holds with the instance's class, attributes and slots."""
-    base = next((_BASES[b] for b in cls.__mro__ if b in _BASES), None)
-    has_dict = any("__dict__" in vars(b) for b in cls.__mro__)
-    slots = [
+class Layout(NamedTuple):
+    """Where the instances of a class keep things."""
+
+    handler: TypeHandler
+    """For all but the attributes."""
+    attributes: Callable[[Any], dict[str, Any]] | None = None
+    slots: tuple[types.MemberDescriptorType, ...] = ()
+    followed_classes: tuple[type, ...] = ()
+    """The class and its bases, less the trusted ones."""
+    trusted_names: frozenset[str] = frozenset()
+    """The attributes that the trusted ones read."""
+    plain_access: bool = False
+    """``obj.name`` reads nothing but that name."""
+
+
+def _own_dict(obj: Any) -> Any:
+    return object.__getattribute__(obj, "__dict__")
+
+
+def _instance_layout(cls: type) -> Layout | None:
+    bases = cls.__mro__[:-1]
+    handler = next((_BASES[base] for base in bases if base in _BASES), None)
+    attributes = _own_dict if any("__dict__" in vars(base) for base in bases) else None
+    slots = tuple(
         member
-        for b in cls.__mro__
-        if "__slots__" in vars(b)
-        for member in vars(b).values()
+        for base in bases
+        if "__slots__" in vars(base)
+        for member in vars(base).values()
         if isinstance(member, types.MemberDescriptorType)
-    ]
-    if not has_dict and not slots:
-        return base
-    inherited = base or TypeHandler()
+    )
+    followed = tuple(base for base in bases if not is_trusted(base.__module__))
+    if not (handler or attributes or slots or any(map(_has_python_methods, followed))):
+        return None
+    names = frozenset().union(*(names_used_by(base) for base in bases if base not in followed))
+    intercepts = any(
+        isinstance(vars(base).get(name), types.FunctionType) or name == "__getattr__"
+        for base in bases
+        if base is not nn.Module
+        for name in _INTERCEPTORS & vars(base).keys()
+    )
+    plain = not intercepts and (handler is None or issubclass(cls, nn.Module))
+    return Layout(handler or TypeHandler(), attributes, slots, followed, names, plain)
 
-    def parts(obj: Any) -> list[Any]:
-        attributes = object.__getattribute__(obj, "__dict__") if has_dict else None
-        return [cls, attributes, *inherited.parts(obj), *(_Slot(obj, m) for m in slots)]
 
-    return inherited._replace(parts=parts)
+def _has_python_methods(cls: type) -> bool:
+    return any(isinstance(member, types.FunctionType) for member in vars(cls).values())
 
 
-@lru_cache(maxsize=1024)
-def _handler_of_type(cls: type) -> TypeHandler | None:
-    if cls in _PLAIN:
-        return _PLAIN[cls]
-    if issubclass(cls, type):
-        return _CLASS
+@lru_cache(maxsize=4096)
+def _layout_of_type(cls: type) -> Layout | None:
+    handler = _PLAIN.get(cls)
     packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
-    if issubclass(cls, _CLOSED_TYPES) or packages & _LIVE_PACKAGES:
+    if issubclass(cls, threading.local):
+        return (_instance_layout(cls) or Layout(TypeHandler()))._replace(attributes=vars)
+    if handler is None and (issubclass(cls, _CLOSED_TYPES) or packages & _LIVE_PACKAGES):
         return None
     if "numpy" in packages:
-        return _numpy_handler(cls)
-    return None if cls.__module__.partition(".")[0] in _VALUE_PACKAGES else _instance_handler(cls)
+        handler = _numpy_handler(cls)
+    elif handler is None and str(cls.__module__).partition(".")[0] not in _VALUE_PACKAGES:
+        return _instance_layout(cls)
+    return handler and Layout(handler)
 
 
-def handler_of(obj: Any) -> TypeHandler | None:
+def layout_of(obj: Any) -> Layout | None:
     """Tell how to look inside ``obj``; None if it is a plain value or cannot be looked into."""
-    if type(obj) is dict:
-        return _DICT
-    handler = _handler_of_type(type(obj))  # type: ignore[arg-type]
-    if handler is _CLASS and (not is_users(obj.__module__) or issubclass(obj, enum.Enum)):
-        return None
-    if handler is _NDARRAY and (obj.nbytes > MAX_NUMPY_BYTES or obj.dtype.hasobject):
-        return None
-    return None if obj is mx.random.state else handler
-
-
-def global_generators() -> list[Any]:
-    """List the generators behind ``random.random()`` and ``numpy.random.rand()``."""
-    numpy_random = sys.modules.get("numpy.random")
-    functions: list[Any] = [random.random, *([numpy_random.get_state] if numpy_random else [])]
-    return [getattr(fn, "__self__", None) for fn in functions]
+    layout = _layout_of_type(type(obj))  # type: ignore[arg-type]
+    if layout and layout.handler is _NDARRAY:
+        return None if obj.nbytes > MAX_NUMPY_BYTES or obj.dtype.hasobject else layout
+    return layout

@@ -1,69 +1,26 @@
-"""A record of everything that some objects can reach, which can be wound back to."""
+"""A record of the state that a call reads, which can be wound back to."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import count
-from operator import is_
 from typing import Any
 
 import mlx.core as mx
 
 from .._mlx.handles import alias, node_id, overwrite, random_key, set_random_key
-from .handlers import Opaque, TypeHandler, global_generators, handler_of
-
-ATOMS = frozenset({type(None), bool, int, float, str})
-
-
-@dataclass(slots=True)
-class Entry:
-    """An object and what it held when it was seen."""
-
-    obj: Any
-    handler: TypeHandler
-    contents: list[Any]
-    parts: list[Any]
-
-    def holds(self, contents: list[Any]) -> bool:
-        """Tell whether ``contents`` is what the object held."""
-        if self.handler.copied:
-            return contents == self.contents
-        return len(contents) == len(self.contents) and all(map(is_, contents, self.contents))
-
-    def write(self, contents: list[Any]) -> None:
-        """Make the object hold ``contents``."""
-        assert self.handler.write is not None
-        self.handler.write(self.obj, contents)
-
-
-def walk(roots: Iterable[Any], known: Iterable[int] = ()) -> tuple[list[Entry], list[mx.array]]:
-    """Find the objects and the arrays that ``roots`` reach, breadth first, each once.
-
-    Objects whose ids are ``known`` are passed over.
-    """
-    entries: list[Entry] = []
-    arrays: list[mx.array] = []
-    seen = set(known)
-    queue = list(roots)
-    for obj in queue:  # The hot loop of this library.
-        if type(obj) in ATOMS or (identity := id(obj)) in seen:
-            continue
-        seen.add(identity)
-        if issubclass(type(obj), mx.array):
-            arrays.append(obj)
-        elif (handler := handler_of(obj)) is not None:
-            contents, parts = handler.read(obj), handler.parts(obj)
-            entries.append(Entry(obj, handler, contents, parts))
-            queue += parts
-            if not handler.copied and (
-                len(contents) < 64 or not ATOMS.issuperset(map(type, contents))
-            ):
-                queue += contents
-    return entries, arrays
+from .boundary import Opaque
+from .entries import Entry
+from .scope import Scope
+from .walk import Walk
 
 
 class Snapshot(Opaque):
-    """The state that ``roots`` reach at this moment, and the random generators.
+    """The state that calling ``roots`` may read, as it is now, and MLX's random key.
+
+    Args:
+        *roots: Functions and their arguments.
+        search: :class:`Walk` takes in all the data that they hold instead.
 
     Attributes:
         entries: The objects other than arrays.
@@ -73,8 +30,10 @@ class Snapshot(Opaque):
         positions: The position in ``objects`` for each of their ids.
     """
 
-    def __init__(self, *roots: Any) -> None:
-        self.entries, self.arrays = walk([random_key(), roots, *global_generators()])
+    def __init__(self, *roots: Any, search: type[Walk] = Scope) -> None:
+        found = search([random_key(), *roots])
+        self.entries, self.arrays = found.entries, found.arrays
+        self._unrepeatable = found.unrepeatable
         self.values = [alias(array) for array in self.arrays]
         self._mutable = [entry for entry in self.entries if entry.handler.write is not None]
         self.objects = [*self.arrays, *(entry.obj for entry in self.entries)]
@@ -82,7 +41,7 @@ class Snapshot(Opaque):
 
     def changes(self) -> list[tuple[Entry, list[Any]]]:
         """List the objects that have changed, each with its present contents."""
-        return [(e, now) for e in self._mutable if not e.holds(now := e.handler.read(e.obj))]
+        return [(e, now) for e in self._mutable if not e.holds(now := e.read())]
 
     def moved(self) -> list[int]:
         """List the positions of the handles that have been written to in place."""
@@ -92,15 +51,23 @@ class Snapshot(Opaque):
     def new_arrays(self, result: Any) -> list[mx.array]:
         """List the handles that have appeared in ``result`` or in the recorded objects."""
         written = [contents for entry, contents in self.changes() if not entry.handler.copied]
-        return walk([result, *written], self.positions)[1]
+        return Walk([result, *written], self.positions).arrays
 
     def forget_idle_generators(self) -> None:
         """Stop following generators that have not been drawn from: other threads may own them."""
         self._mutable = [
-            e
-            for e in self._mutable
-            if not e.handler.generator or not e.holds(e.handler.read(e.obj))
+            e for e in self._mutable if not (e.handler.generator and e.holds(e.read()))
         ]
+
+    def warn_of_unrepeatable(self) -> None:
+        """Warn if the code reads something that will be different the next time."""
+        for source in self._unrepeatable:
+            warnings.warn(
+                f"[mlx_nn_utils] A recomputed or compiled function calls {source}, whose result "
+                "cannot be repeated. If the value matters, get it outside and pass it in. If it is "
+                "only logged, call it from a function marked with mlx_nn_utils.opaque.",
+                stacklevel=1,
+            )
 
     def point(self, values: Sequence[mx.array]) -> None:
         """Point the recorded handles at ``values``."""

@@ -2,15 +2,17 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from .._mlx.handles import is_tracing_error, set_random_key
+from ..state.boundary import Opaque
 from ..state.effects import Effects
 from ..state.fingerprint import fingerprint
-from ..state.handlers import Opaque
+from ..state.handlers import CACHE
 from ..state.snapshot import Snapshot
 
 MAX_GRAPHS = 8
@@ -52,7 +54,7 @@ class _Graph:
         self._compiled = mx.compile(lambda placeholders: pending[0](placeholders))
 
     def run(self, fn: Callable[..., Any], args: Any, state: Snapshot) -> tuple[Any, bool]:
-        self._pending.append(partial(self._trace, fn, args, state))
+        self._pending.append(lambda xs: copy_context().run(self._trace, fn, args, state, xs))
         try:
             outputs = self._compiled(state.values)
         except ValueError as error:
@@ -71,10 +73,16 @@ class _Graph:
         self, fn: Callable[..., Any], args: Any, state: Snapshot, placeholders: list[mx.array]
     ) -> list[mx.array]:
         outputs: list[mx.array] = []
+        state.warn_of_unrepeatable()
         try:
             _substitute(state, placeholders)
             before = Snapshot(fn, args)
             self._effects = Effects(before, fn(*args), outputs)
+        except BaseException:
+            for entry, _ in state.changes():
+                if entry.handler is CACHE:  # Its new results will never get values.
+                    entry.obj.cache_clear()
+            raise
         finally:
             state.restore()
             set_random_key(state.values[0])

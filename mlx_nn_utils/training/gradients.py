@@ -16,7 +16,7 @@ from ..modules.ties import Weights, replace_weights, trainable_weights
 from ..policies import Policy
 from ..precision import float64_safe, is_float, widen, zeros_like
 from ..rows import count_rows
-from ..state.snapshot import walk
+from ..state.walk import Walk
 from .recomputing import recomputing
 
 _RETURNS = "loss_fn must return loss, (loss, weight) or (loss, weight, metrics)"
@@ -135,7 +135,7 @@ def _split(batch: tuple[Any, ...], count: int) -> list[Any]:
 
 def _weight(given: Any, batch: tuple[Any, ...]) -> float:
     if given is None:
-        arrays = (x for x in walk([batch])[1] if x.ndim)
+        arrays = (x for x in Walk([batch]).arrays if x.ndim)
         return float(next((x.shape[0] for x in arrays), 1))
     weight = float(given)
     if not 0 <= weight < math.inf:

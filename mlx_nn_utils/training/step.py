@@ -18,7 +18,7 @@ from ..distributed.averager import GradientAverager
 from ..modules.ties import Ties
 from ..policies import Policy
 from ..rows import require_count
-from ..state.handlers import Opaque
+from ..state.boundary import Opaque
 from ..state.snapshot import Snapshot
 from .compiled import Compiled
 from .gradients import Means, accumulate, differentiate
