@@ -18,12 +18,14 @@ from .recompute.remat import checkpoint_inplace, remat
 from .recompute.scan import scan
 from .recompute.scanned_module import ScannedModule
 from .state.boundary import opaque
+from .training.evaluation import EvalResult, make_eval_step
 from .training.step import StepResult, make_train_step
 from .trees import merge, partition
 
 __all__ = [
     "AveragingFallbackWarning",
     "CutPoint",
+    "EvalResult",
     "GradientAverager",
     "ScannedModule",
     "StepResult",
@@ -33,6 +35,7 @@ __all__ = [
     "checkpoint_inplace",
     "chunked_loss",
     "contains_array_leaf",
+    "make_eval_step",
     "make_train_step",
     "mark_sharding",
     "merge",

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from . import trees
 
+_INEXACT = frozenset({mx.float16, mx.bfloat16, mx.float32, mx.float64, mx.complex64})
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 
@@ -20,17 +21,21 @@ def float64_safe(fn: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     such arrays for work on the CPU, so every operation that this library adds to an array of
     theirs stands in a function with this decorator.
     """
+    if not mx.is_available(mx.Device(mx.gpu)):
+        return fn
 
-    @wraps(fn)
+    @wraps(fn, updated=())
     def safe(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-        if mx.default_device().type == mx.gpu and any(
-            isinstance(x, mx.array) and x.dtype == mx.float64 for x in trees.leaves((args, kwargs))
-        ):
+        if mx.default_device().type == mx.gpu and _holds_float64((args, kwargs)):
             with mx.stream(mx.Device(mx.cpu)):
                 return fn(*args, **kwargs)
         return fn(*args, **kwargs)
 
     return safe
+
+
+def _holds_float64(tree: Any) -> bool:
+    return any(isinstance(x, mx.array) and x.dtype == mx.float64 for x in trees.leaves(tree))
 
 
 stop_gradient = float64_safe(mx.stop_gradient)
@@ -42,7 +47,7 @@ stack = float64_safe(mx.stack)
 
 def is_float(value: Any) -> bool:
     """Tell whether ``value`` is a floating-point or complex array."""
-    return isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.inexact)
+    return isinstance(value, mx.array) and value.dtype in _INEXACT
 
 
 def widen(array: mx.array) -> mx.array:

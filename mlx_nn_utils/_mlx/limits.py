@@ -9,6 +9,7 @@ but Metal's default limit lies beyond what the Mac can hold without swapping.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import mlx.core as mx
 
@@ -46,3 +47,17 @@ def _wired(size: int) -> Iterator[None]:
         yield
     finally:
         mx.set_wired_limit(before)
+
+
+class BufferCache:
+    """Keeps MLX's cache of freed buffers, which no peak counts, from growing with new shapes."""
+
+    def __init__(self) -> None:
+        self._shapes: list[Any] = []
+
+    def note_shapes(self, inputs: list[Any]) -> None:
+        """Clear the cache after work on new shapes. After the same shapes, it serves the next."""
+        shapes = [getattr(x, "shape", None) for x in inputs]
+        if shapes != self._shapes:
+            mx.clear_cache()
+        self._shapes = shapes

@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from operator import itemgetter
 from typing import Any
 
 import mlx.core as mx
@@ -31,34 +32,42 @@ def custom(
     return made
 
 
+@cache
+def _negative_zero(dtype: mx.Dtype) -> mx.array:
+    return mx.array(-0.0, dtype) if mx.issubdtype(dtype, mx.inexact) else mx.array(0, dtype)
+
+
 @float64_safe
 def zeros(like: mx.array) -> mx.array:
     """Make zeros that take no memory and, being negative, change no bit when added."""
-    return mx.broadcast_to(mx.array(-0.0).astype(like.dtype), like.shape)
+    return mx.broadcast_to(_negative_zero(like.dtype), like.shape)
 
 
-def passthrough(
-    on_backward: Callable[[], None] = lambda: None,
-    vmap: Callable[[Arrays, Axes], tuple[Arrays, Axes]] = lambda xs, axes: (xs[:1], axes[:1]),
-) -> Node:
-    """Make a node that returns its first input once all are evaluated.
+def _passthrough(position: int, outlasts_vmap: bool) -> Callable[[list[Any]], Arrays]:
+    """Make a node that returns one of its inputs once all are evaluated.
 
-    It calls ``on_backward`` when a gradient passes through it.
+    A function may follow the arrays. The node holds it, and calls it when a gradient passes.
     """
 
-    def vjp(inputs: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        on_backward()
-        return [cotangents[0], *map(zeros, inputs[1:])]
+    def vjp(inputs: list[Any], cotangents: Arrays, _: Arrays) -> Arrays:
+        if callable(inputs[-1]):
+            inputs.pop()()
+        return [cotangents[0] if i == position else zeros(x) for i, x in enumerate(inputs)]
 
-    return custom(_head, vjp, _head_tangent, vmap)
+    def jvp(inputs: Arrays, tangents: Tangents) -> Arrays:
+        tangent = tangents[position]
+        return [zeros(inputs[position]) if tangent is None else tangent]
+
+    def vmap(inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
+        return node(inputs) if outlasts_vmap else [inputs[position]], [axes[position]]
+
+    node = custom(itemgetter(slice(position, position + 1)), vjp, jvp, vmap)
+    return node
 
 
-def _head(inputs: Arrays) -> Arrays:
-    return inputs[:1]
-
-
-def _head_tangent(inputs: Arrays, tangents: Tangents) -> Arrays:
-    return [zeros(inputs[0]) if tangents[0] is None else tangents[0]]
+passthrough = _passthrough(0, outlasts_vmap=False)
+wait_for_rest = _passthrough(0, outlasts_vmap=True)
+wait_for_first = _passthrough(1, outlasts_vmap=True)
 
 
 def track_use(array: mx.array) -> tuple[mx.array, Callable[[], object | None]]:
@@ -72,7 +81,7 @@ def track_use(array: mx.array) -> tuple[mx.array, Callable[[], object | None]]:
         """Live as long as the node."""
 
     cut = stop_gradient(array) if is_float(array) else array
-    return passthrough(witness)([cut])[0], weakref.ref(witness)
+    return passthrough([cut, witness])[0], weakref.ref(witness)
 
 
 class Demand:
@@ -95,9 +104,9 @@ class Demand:
     def watch(self, inputs: dict[int, mx.array], outputs: dict[int, mx.array]) -> Arrays:
         """Wrap ``outputs``, so that a backward pass through them tells its demand, by position."""
         zero = mx.array(0.0)
-        probes = [passthrough(partial(self._want, p))([zero, x])[0] for p, x in inputs.items()]
-        probed = passthrough()([zero, *probes])[0]
-        return [passthrough(partial(self._reach, p))([y, probed])[0] for p, y in outputs.items()]
+        probes = [passthrough([zero, x, partial(self._want, p)])[0] for p, x in inputs.items()]
+        probed = passthrough([zero, *probes])[0]
+        return [passthrough([y, probed, partial(self._reach, p)])[0] for p, y in outputs.items()]
 
     def take_wanted(self) -> set[int]:
         """Give the positions of the inputs that need a gradient in this backward pass."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 import mlx.core as mx
 
 from ..precision import stop_gradient
-from .nodes import Arrays, Node, custom, passthrough, zeros
+from .nodes import Arrays, wait_for_first, wait_for_rest
 
 _SEARCH_WIDTH = 20
 """MLX orders this many inputs of a node at a time, and evaluates those further back sooner."""
@@ -28,14 +28,6 @@ _PARTS = 16
 _MANY_GRADIENTS = 4
 _LARGE_OUTPUT_BYTES = 2**19
 
-_wait: Node = passthrough(vmap=lambda xs, axes: (_wait(xs), axes[:1]))
-_wait_first: Node = custom(
-    lambda xs: xs[1:],
-    lambda xs, cotangents, _: [zeros(xs[0]), cotangents[0]],
-    lambda xs, tangents: [zeros(xs[1]) if tangents[1] is None else tangents[1]],
-    lambda xs, axes: (_wait_first(xs), axes[1:]),
-)
-
 
 def after(array: mx.array, token: mx.array) -> mx.array:
     """Give ``array``, but hold back whatever uses it until ``token`` is evaluated.
@@ -45,12 +37,12 @@ def after(array: mx.array, token: mx.array) -> mx.array:
     stack some 30,000 operations deep. So the token comes first: one that lists a long chain's
     milestones in order has the walk take it a short piece at a time.
     """
-    return _wait_first([token, array])[0]
+    return wait_for_first([token, array])[0]
 
 
 def barrier(arrays: Iterable[mx.array]) -> mx.array:
     """Make a token that is evaluated after ``arrays``, and needs no gradient."""
-    return _wait([mx.array(0.0), *map(stop_gradient, arrays)])[0]
+    return wait_for_rest([mx.array(0.0), *map(stop_gradient, arrays)])[0]
 
 
 def memory_barrier(arrays: Sequence[mx.array], parts: int = 1) -> mx.array:
@@ -66,7 +58,7 @@ def memory_barrier(arrays: Sequence[mx.array], parts: int = 1) -> mx.array:
         if i and i % width == 0:
             inputs += _idle(_CPU_GAP if on_cpu else _SEARCH_WIDTH)
         inputs.append(stop_gradient(array))
-    return _wait(inputs)[0]
+    return wait_for_rest(inputs)[0]
 
 
 def gradient_barrier(gradients: Arrays, outputs: Arrays, more_follow: bool) -> mx.array:

@@ -118,7 +118,7 @@ _HINT = " (combine a list of them first, with sum or nonzero_mean)"
 
 
 def _own_node(array: mx.array) -> mx.array:
-    return passthrough()([array])[0]
+    return passthrough([array])[0]
 
 
 def _scalar_loss(loss_fn: Callable[[Any], Any], x: Any) -> mx.array:

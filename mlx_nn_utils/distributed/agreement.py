@@ -19,16 +19,31 @@ def _bytes(array: mx.array) -> memoryview:
     return memoryview(raw)
 
 
-def _gather(array: mx.array, group: mx.distributed.Group) -> mx.array:
+def gather(array: mx.array, group: mx.distributed.Group) -> mx.array:
+    """Join all ranks' arrays along the first axis, and evaluate that."""
     gathered = mx.distributed.all_gather(array, group=group, stream=communication_stream())
     mx.eval(gathered)  # Before any GPU work can come to wait for it.
     return gathered
 
 
-def _gather_text(text: str, group: mx.distributed.Group) -> list[bytes]:
+@float64_safe
+def from_first_rank(array: mx.array, group: mx.distributed.Group) -> mx.array:
+    """Give every rank the very bits of the first one's array. All pass one shape and dtype."""
+    if array.size == 0:
+        return array
+    own = array if group.rank() == 0 else mx.zeros_like(array)
+    raw = mx.contiguous(own.reshape(-1)).view(mx.uint8)
+    mx.eval(raw)
+    total = mx.distributed.all_sum(raw, group=group, stream=communication_stream())
+    mx.eval(total)
+    return total.view(array.dtype).reshape(array.shape)
+
+
+def gather_text(text: str, group: mx.distributed.Group) -> list[bytes]:
+    """Give every rank's text, padded with spaces."""
     data = text.encode()
-    longest = int(_gather(mx.array([len(data)]), group).max())
-    joined = bytes(_bytes(_gather(mx.array(list(data.ljust(longest)), mx.uint8), group)))
+    longest = int(gather(mx.array([len(data)]), group).max())
+    joined = bytes(_bytes(gather(mx.array(list(data.ljust(longest)), mx.uint8), group)))
     return [joined[start : start + longest] for start in range(0, len(joined), longest)]
 
 
@@ -48,7 +63,7 @@ def agree(
     for name, fact in facts:
         uses[name] += 1
         mine[name if uses[name] == 1 else f"{name} (number {uses[name]})"] = fact
-    reference, *others = map(json.loads, _gather_text(json.dumps(mine), group))
+    reference, *others = map(json.loads, gather_text(json.dumps(mine), group))
     for rank, theirs in enumerate(others, 1):
         for name in {**reference, **theirs}:
             if reference.get(name) != theirs.get(name):

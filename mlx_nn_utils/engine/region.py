@@ -12,7 +12,7 @@ from .._mlx.nodes import Arrays, track_use
 from .._mlx.order import after
 from ..precision import is_float
 from ..state.boundary import Opaque
-from ..state.snapshot import Snapshot
+from ..state.snapshot import snapshot_of_call
 from .rules import Call
 
 innermost: ContextVar[int | None] = ContextVar("innermost", default=None)
@@ -45,7 +45,7 @@ class Region(Opaque):
         self._stream = mx.default_stream(mx.default_device())
         self._context = copy_context()
         self._used: list[int] = []
-        self.snapshot = Snapshot(args, self._kwargs, params, fn)
+        self.snapshot = snapshot_of_call(args, self._kwargs, params, fn)
         self.snapshot.warn_of_unrepeatable()
         self.inputs: Arrays = []
         self.outputs: Arrays = []

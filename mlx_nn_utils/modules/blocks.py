@@ -1,35 +1,51 @@
 """Finding a model's repeated blocks."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import mlx.nn as nn
 
 from .. import trees
 from .hooks import plain_class
+from .slots import is_hidden
+
+Groups = dict[str, list[nn.Module]]
+"""Blocks, by the path of what holds them."""
 
 
-def repeated_blocks(node: Any, skip: type) -> Iterator[nn.Module]:
-    """Give the outermost modules that stand in a list or dict beside others of their class.
+def repeated_blocks(model: nn.Module, skip: type) -> Groups:
+    """Give the outermost modules that stand beside others of their class.
 
-    A single layer, such as each Linear of a Sequential, counts only if all beside it are alike.
-    Modules of the class ``skip`` are not looked into.
+    They may stand in a list or dict. Under a module's attributes they count only if they hold no
+    such list themselves. One of MLX's single layers is no block, since its input is all that it
+    keeps anyway. Modules of the class ``skip`` are not looked into.
     """
+    return _search(model, "", skip, named=True)
+
+
+def _search(node: Any, path: str, skip: type, named: bool) -> Groups:
     if isinstance(node, skip) or not isinstance(node, (dict, list, tuple)):
-        return
-    members = [child for _, child in trees.children(node)]
-    classes = Counter(plain_class(m) for m in members if isinstance(m, nn.Module) and callable(m))
-    for member in members:
+        return {}
+    is_module = isinstance(node, nn.Module)
+    members = [(k, m) for k, m in trees.children(node) if not is_hidden(node, k)]
+    classes = Counter(plain_class(m) for _, m in members if isinstance(m, nn.Module))
+    groups: Groups = {}
+    for key, member in members:
+        inner = trees.join(path, key)
         count = classes[plain_class(member)] if isinstance(member, nn.Module) else 0
-        if trees.is_branch(node) and count > 1 and (count == len(members) or _is_composite(member)):
-            yield member
+        is_block = count > 1 and _is_worth_recomputing(member, count == len(members), skip)
+        if is_block and not (is_module and (not named or _search(member, inner, skip, False))):
+            groups.setdefault(path, []).append(member)
         else:
-            yield from repeated_blocks(member, skip)
+            groups |= _search(member, inner, skip, named)
+    return groups
 
 
-def _is_composite(module: nn.Module) -> bool:
-    return bool(trees.leaves(module.children()))
+def _is_worth_recomputing(module: Any, all_alike: bool, skip: type) -> bool:
+    if not callable(module) or isinstance(module, skip):
+        return False
+    is_own = not str(getattr(plain_class(module).__call__, "__module__", "")).startswith("mlx.")
+    return bool(trees.leaves(module.children())) or (all_alike and is_own)
 
 
 def submodule_paths(module: nn.Module) -> list[str]:

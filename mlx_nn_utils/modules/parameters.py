@@ -9,6 +9,7 @@ import mlx.nn as nn
 
 from .. import trees
 from .._mlx.handles import alias, node_id
+from .slots import slots_for
 
 
 @contextmanager
@@ -17,7 +18,8 @@ def swapped_parameters(model: nn.Module, params: Any) -> Iterator[None]:
 
     A parameter that the block itself replaces or writes to keeps its new value.
     """
-    swaps = [(owner, key, owner[key], alias(new)) for owner, key, new in _slots(model, params)]
+    pairs = zip(slots_for(model, params), trees.leaves(params), strict=True)
+    swaps = [(owner, key, owner[key], alias(new)) for (owner, key), new in pairs]
     try:
         model.update(params)
         yield
@@ -26,11 +28,3 @@ def swapped_parameters(model: nn.Module, params: Any) -> Iterator[None]:
             with suppress(LookupError):
                 if isinstance(owner[key], mx.array) and node_id(owner[key]) == node_id(swapped_in):
                     owner[key] = own
-
-
-def _slots(owner: Any, params: Any) -> Iterator[tuple[Any, Any, mx.array]]:
-    for key, value in trees.children(params):
-        if isinstance(value, mx.array):
-            yield owner, key, value
-        else:
-            yield from _slots(owner[key], value)

@@ -1,4 +1,4 @@
-"""A model's weights by name, where one array under two names is one weight."""
+"""A model's trainable weights by name, where several names may stand for one weight."""
 
 from typing import Any
 
@@ -7,52 +7,68 @@ import mlx.nn as nn
 
 from .. import trees
 from ..precision import float64_safe
+from .slots import array_slots, slots_for
 
 Weights = dict[str, mx.array]
 
 
-def trainable_weights(model: nn.Module) -> Weights:
-    """Give each trainable array once, in the model's order, under the least of its names."""
-    found: dict[int, tuple[str, mx.array]] = {}
-    for name, array in trees.named_leaves(model.trainable_parameters()):
-        found[id(array)] = min(name, found.get(id(array), (name,))[0]), array
-    weights = dict(found.values())
-    if len(weights) != len(found):
-        raise ValueError(
-            "[make_train_step] Two parameters have the same dotted name, so their weights could "
-            "not be saved either. Rename the dict key that holds a dot."
-        )
-    return weights
+class Trainable:
+    """The trainable weights of a model at one moment.
 
+    Note [Ties]
+    A module that is used twice holds each weight once. With ``tied``, one array in two trainable
+    places is one weight too. A frozen place never takes part: MLX's way to copy a model shares
+    the arrays.
 
-def replace_weights(tree: Any, weights: Weights, values: Weights) -> Any:
-    """Copy a tree of parameters, with the entry of ``values`` wherever a weight stands."""
-    replacements = {id(array): values[name] for name, array in weights.items()}
-    return trees.map_leaves(lambda array: replacements.get(id(array), array), tree)
+    Attributes:
+        weights: Each weight once, in the model's order, under the least of its names.
+    """
+
+    def __init__(self, model: nn.Module, tied: bool) -> None:
+        self._tree = model.trainable_parameters()
+        named = list(trees.named_leaves(self._tree))
+        if len(dict(named)) != len(named):
+            raise ValueError(
+                "[make_train_step] Two parameters have the same dotted name, so their weights "
+                "could not be saved either. Rename the dict key that holds a dot."
+            )
+        slots = slots_for(model, self._tree)
+        identities = [id(s.get()) if tied else (id(s.owner), s.key) for s in slots]
+        least: dict[Any, str] = {}
+        for identity, (name, _) in zip(identities, named, strict=True):
+            least[identity] = min(name, least.get(identity, name))
+        self._names = [least[identity] for identity in identities]
+        self.weights: Weights = {n: x for n, (_, x) in zip(self._names, named, strict=True)}
+
+    def tree_of(self, values: Weights) -> Any:
+        """Make a tree like the trainable parameters, with each weight's value in all its places."""
+        return trees.with_leaves(self._tree, [values[name] for name in self._names])
 
 
 class Ties:
     """Remembers which names share an array, since ``load_weights`` and ``set_dtype`` part them."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._groups: list[list[str]] = []
-        self.retie(model)
+        self._model = model
+        self.note()
 
-    def retie(self, model: nn.Module) -> None:
+    def note(self) -> None:
+        """Take the present ties as the true ones."""
+        self._groups: list[list[str]] = []
+        self.retie()
+
+    def retie(self) -> None:
         """Tie again what was tied and still has equal values, and note the present ties."""
-        params = model.parameters()
-        arrays = dict(trees.named_leaves(params))
-        parted = {
-            id(arrays[name]): arrays[first]
-            for first, *others in self._groups
-            for name in others
-            if first in arrays and name in arrays and _are_copies(arrays[first], arrays[name])
-        }
-        if parted:
-            model.update(trees.map_leaves(lambda array: parted.get(id(array), array), params))
+        slots = array_slots(self._model)
+        for first, *others in self._groups:
+            for name in others:
+                if {first, name} <= slots.keys() and _are_copies(
+                    slots[first].get(), slots[name].get()
+                ):
+                    slots[name].set(slots[first].get())
         names: dict[int, list[str]] = {}
-        for name, array in arrays.items():
-            names.setdefault(id(parted.get(id(array), array)), []).append(name)
+        for name, slot in slots.items():
+            names.setdefault(id(slot.get()), []).append(name)
         self._groups = [group for group in names.values() if len(group) > 1]
 
 

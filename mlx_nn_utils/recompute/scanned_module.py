@@ -15,7 +15,7 @@ from ..policies import Policy, nothing_saveable, require_matches, require_policy
 from ..precision import stack
 from ..rows import require_count
 from ..state.scope import Scope
-from ..state.snapshot import Snapshot
+from ..state.snapshot import snapshot_of_call
 from .remat import remat
 from .stacking import Combiner
 
@@ -60,7 +60,7 @@ class ScannedModule(nn.Module):
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Compute ``x = layer(x, *args, **kwargs)`` for each layer."""
         view = _Unstacked(self.stacked, self.num_layers)
-        before = Snapshot(view.layers)
+        before = snapshot_of_call(view.layers)
         for start in range(0, self.num_layers, self.segment_size):
             segment = partial(_run, view.layers[start : start + self.segment_size], self.policy)
             x = remat(segment, enabled=self.segment_size > 1)(x, args, kwargs)

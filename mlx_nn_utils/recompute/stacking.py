@@ -8,9 +8,8 @@ import mlx.nn as nn
 
 from .. import trees
 from ..modules.hooks import HOOKS, Level, plain_class, set_hook, stack_without
-from ..state.fingerprint import fingerprint
-from ..state.snapshot import Snapshot
-from ..state.walk import Walk
+from ..state.fingerprint import structure_of
+from ..state.snapshot import snapshot_of_data
 
 
 class Combiner:
@@ -99,9 +98,9 @@ def _alike(first: Any, other: Any) -> bool:
         return False
     if isinstance(first, (set, str, int, float)):
         return bool(first == other)
-    one, two = Snapshot(first, search=Walk), Snapshot(other, search=Walk)
-    same_arrays = list(map(id, one.arrays)) == list(map(id, two.arrays))
-    return same_arrays and fingerprint(one) == fingerprint(two)
+    one, two = snapshot_of_data(first), snapshot_of_data(other)
+    same_arrays = list(map(id, one.arrays[1:])) == list(map(id, two.arrays[1:]))
+    return same_arrays and structure_of(one) == structure_of(two)
 
 
 def _show(value: Any) -> str:

@@ -4,8 +4,13 @@ from collections.abc import Hashable
 from operator import is_
 from typing import Any
 
+import mlx.nn as nn
+
 from .boundary import is_dunder
 from .handlers import TypeHandler, as_dict
+
+_FEW = 32
+"""Up to this many members, looking at all is cheaper than picking the followed ones."""
 
 
 class Names(set[str]):
@@ -37,6 +42,12 @@ class Entry:
         )
         self.names: Names | None = None
 
+    def holding(self, contents: list[Any]) -> "Entry":
+        """Make an entry for the same part of the same object, with other contents."""
+        twin = Entry(self.obj, self.handler, self.parts, contents)
+        twin.keys, twin.names = self.keys, self.names
+        return twin
+
     def read(self) -> list[Any]:
         """List what the object holds now: for a mapping, its keys and then their values."""
         keys, names = self.keys, self.names
@@ -50,6 +61,17 @@ class Entry:
         else:
             found = [key for key in list(members) if key in keys or key in names]
         return found + [members[key] for key in found]
+
+    def live_views(self) -> tuple[Any, ...]:
+        """Give collections that change whenever the contents do, if there are cheap ones."""
+        obj = self.obj
+        if type(obj) is list or type(obj) is set:
+            return (obj,)
+        if (type(obj) is dict or isinstance(obj, nn.Module)) and (
+            self.keys is None or dict.__len__(obj) <= _FEW
+        ):
+            return dict.keys(obj), dict.values(obj)
+        return ()
 
     def holds(self, contents: list[Any]) -> bool:
         """Tell whether ``contents`` is what the object held."""

@@ -1,4 +1,4 @@
-"""A hashable summary of a snapshot, equal for states in which code behaves alike."""
+"""Summaries of a snapshot, equal for states in which code behaves alike."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -9,7 +9,7 @@ from .walk import ATOMS
 
 
 class _Same:
-    """Compares an unhashable object by identity, and keeps its id from being reused."""
+    """Compares an object by identity, and keeps its id from being reused."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -21,22 +21,24 @@ class _Same:
         return isinstance(other, _Same) and other.obj is self.obj
 
 
-def fingerprint(snapshot: Snapshot) -> Hashable:
-    """Summarise all but the values in arrays and the state of random generators.
-
-    That is the types, the plain values, the arrays' shapes and dtypes, and what refers to what.
-    """
+def structure_of(snapshot: Snapshot) -> Hashable:
+    """Summarise the types, the plain values and what refers to what, but no array or generator."""
     positions, marked = snapshot.positions, marked_ids()
     types: list[type] = []
     values: list[Hashable] = []
     for entry in snapshot.entries:
         held = entry.parts if entry.handler.generator else entry.parts + entry.contents
-        types += map(type, held)
+        types += [type(entry.obj), *map(type, held)]
         values.append(len(held))
         values += [
             x if type(x) in ATOMS else positions.get(id(x)) or _unopened(x, marked) for x in held
         ]
-    return tuple(types), tuple(values), tuple([(a.shape, a.dtype) for a in snapshot.values])
+    return frozenset([(tuple(types), tuple(values))])  # A frozenset remembers its hash.
+
+
+def shapes_of(snapshot: Snapshot) -> Hashable:
+    """Summarise the arrays."""
+    return tuple([(array.shape, array.dtype) for array in snapshot.values])
 
 
 def _unopened(obj: Any, marked: set[int]) -> Hashable:

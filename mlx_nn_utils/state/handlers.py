@@ -70,8 +70,11 @@ def _read_dict(obj: dict[Any, Any]) -> list[Any]:
 def _write_dict(obj: dict[Any, Any], contents: list[Any]) -> None:
     base = OrderedDict if isinstance(obj, OrderedDict) else dict
     base.clear(obj)
-    for key, value in as_dict(contents).items():
-        base.__setitem__(obj, key, value)
+    if base is dict:
+        dict.update(obj, as_dict(contents))
+    else:
+        for key, value in as_dict(contents).items():
+            base.__setitem__(obj, key, value)
 
 
 def _refill(add: Callable[[Any, Any], None], obj: Any, contents: list[Any]) -> None:

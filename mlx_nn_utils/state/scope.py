@@ -25,11 +25,13 @@ from importlib.util import resolve_name
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import mlx.core as mx
+
 from .boundary import is_dunder, is_trusted, names_used_by
 from .code import Key, Steps, Uses, attribute_names, uses_of
 from .entries import Entry, Names
 from .handlers import DICT, MISSING, Layout, Slot, layout_of
-from .walk import FIXED, Walk
+from .walk import ATOMS, FIXED, FUNCTION, Walk
 
 _REFLECTORS = frozenset(
     map(
@@ -53,7 +55,6 @@ _UNREPEATABLE = {
 }
 _CONSTRUCTORS = ("__init__", "__new__")
 _NEVER_CALLED = frozenset({"__init_subclass__", "__del__", "__annotate__", "__annotate_func__"})
-_NO_NAMES: frozenset[str] = frozenset()
 
 
 class Scope(Walk):
@@ -82,8 +83,10 @@ class Scope(Walk):
             self._open_classes(layout.followed_classes, layout.trusted_names)
 
     def _layout(self, obj: Any) -> Layout | None:
-        self._note_special(obj)
-        return super()._layout(obj)
+        layout = super()._layout(obj)
+        if layout is None or not layout.attributes:
+            self._note_special(obj)
+        return layout
 
     def _visit_namespace(self, owner: Any) -> None:
         self._note_special(owner)
@@ -102,12 +105,13 @@ class Scope(Walk):
     def _visit_function(self, fn: FunctionType) -> None:
         self._note_special(fn)
         if is_trusted(fn.__globals__.get("__name__")):
+            self.met.append(fn.__code__)
             super()._visit_function(fn)
             return
         uses = uses_of(fn.__code__)
         cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
-        entry = self._add_whole(fn, FIXED, [fn.__defaults__, fn.__kwdefaults__, vars(fn)])
-        entry.parts += [fn.__code__, self._partial(fn.__globals__).obj]
+        entry = self._add_whole(fn, FUNCTION, [vars(fn)])
+        entry.parts.append(self._partial(fn.__globals__).obj)
         self._learn(uses.names)
         for name, steps in uses.global_paths:
             value = self._member(fn.__globals__, name)
@@ -132,6 +136,8 @@ class Scope(Walk):
             self._reflect()
         elif id(obj) in _UNREPEATABLE:
             self.unrepeatable.append(_UNREPEATABLE[id(obj)])
+        elif obj is mx.checkpoint:
+            self.met.append(obj)
         elif obj is os.getenv:
             self._queue.append(os.environ)
         elif obj is type:  # Any escaped object's class may be called.
@@ -145,11 +151,11 @@ class Scope(Walk):
         if entry.keys is None:
             return
         entry.names, entry.keys = self._names, always | set(entry.keys) if entry.keys else always
+        if always.issuperset(members):
+            self._queue += members.values()
+            return
         for name, value in list(members.items()):
-            if name in always:
-                self._queue.append(value)
-            else:
-                self._offer(name, value, _NO_NAMES)
+            self._offer(name, value, always)
 
     def _open_classes(self, classes: Iterable[type], always: frozenset[str]) -> None:
         for cls in classes:
@@ -194,7 +200,7 @@ class Scope(Walk):
         self._follow(obj, steps)
 
     def _follow(self, obj: Any, steps: Steps) -> None:
-        if obj is MISSING or id(obj) in self._marked:
+        if obj is MISSING or id(obj) in self._marked or type(obj) in ATOMS:
             return
         step = steps[0] if steps else None
         if isinstance(step, Key) and type(obj) is dict:
@@ -253,10 +259,13 @@ class Scope(Walk):
         self._queue.append(fn)
         if id(fn) in self._marked or not self._first_time(fn, obj):
             return
-        if type(fn) is not FunctionType or not fn.__code__.co_argcount:
+        has_self = type(fn) is FunctionType and fn.__code__.co_argcount
+        paths = uses_of(fn.__code__).self_paths if has_self else [()]
+        # The call of one of MLX's layers reads nearly all of it, and taking it whole is faster.
+        if () in paths or (fn.__name__ == "__call__" and is_trusted(fn.__module__)):
             self._queue.append(obj)
             return
-        for steps in uses_of(fn.__code__).self_paths:
+        for steps in paths:
             self._follow(obj, steps)
 
     # Entries for parts of objects.

@@ -1,9 +1,11 @@
 """A record of the state that a call reads, which can be wound back to."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from functools import cached_property
+from itertools import chain, count
+from types import FunctionType, MethodType
 from typing import Any
 
 import mlx.core as mx
@@ -11,37 +13,68 @@ import mlx.core as mx
 from .._mlx.handles import alias, node_id, overwrite, random_key, set_random_key
 from .boundary import Opaque
 from .entries import Entry
+from .handlers import Slot
 from .scope import Scope
 from .walk import Walk
 
+_CODE = (FunctionType, MethodType, type)
+
 
 class Snapshot(Opaque):
-    """The state that calling ``roots`` may read, as it is now, and MLX's random key.
-
-    Args:
-        *roots: Functions and their arguments.
-        search: :class:`Walk` takes in all the data that they hold instead.
+    """Some objects and arrays, and what they held at one moment.
 
     Attributes:
         entries: The objects other than arrays.
         arrays: The array handles. The first is MLX's random key.
         values: What each handle pointed at.
-        objects: The handles, then the entries' objects.
-        positions: The position in ``objects`` for each of their ids.
+        unrepeatable: The clocks and sources of entropy that the code may call.
+        met: The trusted functions that the code may call.
     """
 
-    def __init__(self, *roots: Any, search: type[Walk] = Scope) -> None:
-        found = search([random_key(), *roots])
-        self.entries, self.arrays = found.entries, found.arrays
-        self._unrepeatable = found.unrepeatable
-        self.values = [alias(array) for array in self.arrays]
-        self._mutable = [entry for entry in self.entries if entry.handler.write is not None]
-        self.objects = [*self.arrays, *(entry.obj for entry in self.entries)]
-        self.positions = dict(zip(map(id, self.objects), count()))
+    def __init__(
+        self,
+        entries: list[Entry],
+        arrays: list[mx.array],
+        unrepeatable: Sequence[str] = (),
+        met: Collection[Any] = (),
+    ) -> None:
+        self.entries, self.arrays = entries, arrays
+        self.unrepeatable, self.met = unrepeatable, met
+        self.values = [alias(array) for array in arrays]
+        self._mutable = self._unwatched = [e for e in entries if e.handler.write is not None]
+        self._views: list[Any] = []
+        self._first_glance: list[int] = []
+
+    @classmethod
+    def of(cls, found: Walk) -> "Snapshot":
+        """Record what a walk has just found."""
+        snapshot = cls(found.entries, found.arrays, found.unrepeatable, found.met)
+        views = [entry.live_views() for entry in snapshot._mutable]
+        snapshot._unwatched = [
+            e for e, own in zip(snapshot._mutable, views, strict=True) if not own
+        ]
+        snapshot._views = list(chain.from_iterable(views))
+        snapshot._first_glance = snapshot._glance()
+        return snapshot
+
+    @cached_property
+    def objects(self) -> list[Any]:
+        """The handles, then the entries' objects."""
+        return [*self.arrays, *[entry.obj for entry in self.entries]]
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        """The position in ``objects`` for each of their ids."""
+        return dict(zip(map(id, self.objects), count()))
 
     def changes(self) -> list[tuple[Entry, list[Any]]]:
         """List the objects that have changed, each with its present contents."""
-        return [(e, now) for e in self._mutable if not e.holds(now := e.read())]
+        suspects = self._unwatched if self._glance() == self._first_glance else self._mutable
+        return [(e, now) for e in suspects if not e.holds(now := e.read())]
+
+    def _glance(self) -> list[int]:
+        """Sum up the plain containers, at a small part of the cost of reading each."""
+        return [*map(len, self._views), *map(id, chain.from_iterable(self._views))]
 
     def moved(self) -> list[int]:
         """List the positions of the handles that have been written to in place."""
@@ -55,13 +88,13 @@ class Snapshot(Opaque):
 
     def forget_idle_generators(self) -> None:
         """Stop following generators that have not been drawn from: other threads may own them."""
-        self._mutable = [
-            e for e in self._mutable if not (e.handler.generator and e.holds(e.read()))
-        ]
+        if idle := {e for e in self._unwatched if e.handler.generator and e.holds(e.read())}:
+            self._mutable = [entry for entry in self._mutable if entry not in idle]
+            self._unwatched = [entry for entry in self._unwatched if entry not in idle]
 
     def warn_of_unrepeatable(self) -> None:
         """Warn if the code reads something that will be different the next time."""
-        for source in self._unrepeatable:
+        for source in dict.fromkeys(self.unrepeatable):
             warnings.warn(
                 f"[mlx_nn_utils] A recomputed or compiled function calls {source}, whose result "
                 "cannot be repeated. If the value matters, get it outside and pass it in. If it is "
@@ -76,11 +109,33 @@ class Snapshot(Opaque):
                 overwrite(array, value)
 
     def restore(self, generators: bool = False) -> None:
-        """Put the objects and their arrays back; Python's random generators only if asked."""
+        """Put the objects, their arrays and MLX's key back; Python's generators only if asked."""
         for entry, _ in self.changes():
             if generators or not entry.handler.generator:
                 entry.write(entry.contents)
         self.point(self.values)
+        set_random_key(self.values[0])
+
+    def restore_within(self, roots: list[Any]) -> None:
+        """Put back only the data that ``roots`` held, and nothing that they reach through code."""
+        held = self._held_by(roots)
+        for entry, _ in self.changes():
+            if id(entry.obj) in held and not entry.handler.generator:
+                entry.write(entry.contents)
+        for position in self.moved():
+            if id(self.arrays[position]) in held:
+                overwrite(self.arrays[position], self.values[position])
+
+    def _held_by(self, roots: list[Any]) -> set[int]:
+        entries = {id(e.obj): e for e in self.entries if not isinstance(e.obj, _CODE)}
+        slots = [e.obj for e in self.entries if isinstance(e.obj, Slot)]
+        held, queue = set(), list(roots)
+        for obj in queue:
+            if id(obj) not in held:
+                held.add(id(obj))
+                if entry := entries.get(id(obj)):
+                    queue += [*entry.parts, *entry.contents, *(s for s in slots if s.owner is obj)]
+        return held
 
     @contextmanager
     def rewound(self, values: Sequence[mx.array]) -> Iterator[None]:
@@ -95,8 +150,19 @@ class Snapshot(Opaque):
             set_random_key(values[0])
             yield
         finally:
-            self.restore(generators=True)
+            for entry, _ in self.changes():
+                entry.write(entry.contents)
             for entry, contents in later:
                 entry.write(contents)
             self.point(later_values)
             set_random_key(later_key)
+
+
+def snapshot_of_call(*roots: Any) -> Snapshot:
+    """Record what calling ``roots``, functions and their arguments, may read."""
+    return Snapshot.of(Scope([random_key(), *roots]))
+
+
+def snapshot_of_data(*roots: Any) -> Snapshot:
+    """Record all the data that ``roots`` hold."""
+    return Snapshot.of(Walk([random_key(), *roots]))

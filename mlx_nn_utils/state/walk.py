@@ -13,6 +13,8 @@ from .handlers import DICT, Layout, Slot, TypeHandler, layout_of
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 FIXED = TypeHandler()
 """For objects that hold nothing that can change."""
+FUNCTION = TypeHandler(lambda fn: [fn.__code__, fn.__defaults__, fn.__kwdefaults__])
+"""No call changes these, but a notebook's reloading does."""
 
 _LONG = 64
 """From this length on, it pays to ask whether a container holds only plain values."""
@@ -29,11 +31,13 @@ class Walk:
         entries: The objects other than arrays, each once. Like states give them in one order.
         arrays: The array handles, each once.
         unrepeatable: The names of the clocks and sources of entropy that were met.
+        met: The trusted functions that were met: the code of each, or a builtin itself.
     """
 
     def __init__(self, roots: Iterable[Any], known: Iterable[int] = ()) -> None:
         self.arrays: list[mx.array] = []
         self.unrepeatable: list[str] = []
+        self.met: list[Any] = []
         self._marked = marked_ids()
         self._entries: dict[int, Entry] = {}
         self._queue = list(roots)
@@ -60,9 +64,8 @@ class Walk:
 
     def _layout(self, obj: Any) -> Layout | None:
         layout = layout_of(obj)
-        if layout is None or not self._marked.isdisjoint(map(id, layout.followed_classes)):
-            return None
-        return layout
+        classes = layout and layout.followed_classes
+        return None if classes and not self._marked.isdisjoint(map(id, classes)) else layout
 
     def _add_whole(self, obj: Any, handler: TypeHandler, parts: list[Any]) -> Entry:
         """Record all that ``obj`` holds, in place of any part that is recorded already."""
@@ -82,8 +85,7 @@ class Walk:
         self._add_whole(obj, layout.handler, parts)
 
     def _visit_function(self, fn: FunctionType) -> None:
-        held = [fn.__defaults__, fn.__kwdefaults__, vars(fn), *(fn.__closure__ or ())]
-        self._add_whole(fn, FIXED, [fn.__code__, *held])
+        self._add_whole(fn, FUNCTION, [vars(fn), *(fn.__closure__ or ())])
 
     def _visit_method(self, method: MethodType) -> None:
         self._add_whole(method, FIXED, [method.__func__, method.__self__])

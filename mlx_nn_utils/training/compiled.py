@@ -1,92 +1,130 @@
-"""``mx.compile`` for a function that reads and writes Python state."""
+"""Calling a function that reads and writes Python state, as it is or through ``mx.compile``."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from .._mlx.handles import is_tracing_error, set_random_key
+from .._mlx.handles import is_tracing_error
 from ..state.boundary import Opaque
 from ..state.effects import Effects
-from ..state.fingerprint import fingerprint
+from ..state.fingerprint import shapes_of
 from ..state.handlers import CACHE
-from ..state.snapshot import Snapshot
+from ..state.snapshot import Snapshot, snapshot_of_call
+from ..state.tracker import Tracker
+from .advice import Advice
+from .retraces import Retraces
 
-MAX_GRAPHS = 8
-"""Each graph pins buffers, and Metal allows only so many."""
+MAX_GRAPHS = 64
+"""Enough for lengths up to 2,048 padded to multiples of 32. Each graph pins a few buffers."""
 
 
-class Compiled(Opaque):
+class Eager(Opaque):
+    """Calls ``fn``, and shows the state that the call reads to ``before`` first."""
+
+    def __init__(self, fn: Callable[..., Any], advice: Advice) -> None:
+        self._fn, self._advice = fn, advice
+        # The arguments' containers are new at each call, so the tracker follows only their leaves.
+        self._leaves: list[Any] = []
+        self._tracker = Tracker(self._leaves, fn)
+
+    def __call__(self, *args: Any, before: Callable[[Snapshot], None] = lambda _: None) -> Any:
+        try:
+            self._leaves.clear()
+            outline = _take_apart(args, self._leaves)
+            state, structure = self._tracker.snapshot()
+            before(state)
+            return self._run(outline, state, structure)
+        finally:
+            self._leaves.clear()
+
+    def _run(self, outline: Any, state: Snapshot, structure: Hashable) -> Any:
+        return self._fn(*_put_together(outline, iter(self._leaves)))
+
+
+class Compiled(Eager):
     """Calls ``fn`` through a compiled graph, with the results and side effects of a plain call.
 
-    Every array that the call can reach is an input of the graph. All else that it can reach
-    chooses the graph, so a change in Python leads to a new trace instead of being ignored.
+    Note [Choosing a graph]
+    Every array that the call reads is an input of the graph. All else that it reads chooses the
+    graph, so a change in Python leads to a new trace instead of being ignored.
     """
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn = fn
+    def __init__(self, fn: Callable[..., Any], advice: Advice) -> None:
+        super().__init__(fn, advice)
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._retraces = Retraces(advice)
 
-    def __call__(self, *args: Any) -> Any:
-        state = Snapshot(self._fn, args)
-        key = fingerprint(state), str(mx.default_stream(mx.default_device()))
-        graph = self._graphs.pop(key, None) or _Graph()
-        result, repeatable = graph.run(self._fn, args, state)
-        if repeatable:
+    def _run(self, outline: Any, state: Snapshot, structure: Hashable) -> Any:
+        key = structure, outline, shapes_of(state), str(mx.default_stream(mx.default_device()))
+        graph = self._graphs.get(key)
+        if graph is None:
+            self._retraces.note_trace(state, self._leaves)
+            state.warn_of_unrepeatable()
+            graph = _Graph()
+        else:
+            self._retraces.note_reuse()
+        try:
+            result = graph.run(state, lambda inputs: self._trace(outline, state, inputs))
+        except BaseException as error:
+            _abandon(state)
+            if not is_tracing_error(error):
+                raise
+            raise ValueError(
+                f"{self._advice.who} The step reads the value of an array (item(), mx.eval, or an "
+                "if on it), which a compiled step cannot. Return the array as a metric, or pass "
+                "compile=False."
+            ) from error
+        if graph.effects.repeatable:
             self._graphs[key] = graph
+            self._graphs.move_to_end(key)
             if len(self._graphs) > MAX_GRAPHS:
                 self._graphs.popitem(last=False)
         return result
+
+    def _trace(
+        self, outline: Any, state: Snapshot, placeholders: list[mx.array]
+    ) -> tuple[Effects, list[mx.array]]:
+        outputs: list[mx.array] = []
+        _substitute(state, placeholders)
+        before = snapshot_of_call(self._leaves, self._fn)
+        effects = Effects(before, super()._run(outline, state, None), outputs)
+        state.restore()
+        return effects, outputs
 
 
 class _Graph:
     """One compiled trace, and the effects that went with it."""
 
-    _effects: Effects
+    effects: Effects
 
     def __init__(self) -> None:
         # The compiled function outlives the call, so it must not hold the call's state.
         pending: list[Callable[[list[mx.array]], list[mx.array]]] = []
         self._pending = pending
-        self._compiled = mx.compile(lambda placeholders: pending[0](placeholders))
+        self._compiled = mx.compile(lambda placeholders: pending[-1](placeholders))
 
-    def run(self, fn: Callable[..., Any], args: Any, state: Snapshot) -> tuple[Any, bool]:
-        self._pending.append(lambda xs: copy_context().run(self._trace, fn, args, state, xs))
+    def run(self, state: Snapshot, trace: Callable[[list[mx.array]], Any]) -> Any:
+        def traced(placeholders: list[mx.array]) -> Any:
+            self.effects, outputs = copy_context().run(trace, placeholders)
+            return outputs
+
         try:
+            self._pending.append(traced)
             outputs = self._compiled(state.values)
-        except ValueError as error:
-            if not is_tracing_error(error):
-                raise
-            raise ValueError(
-                "[make_train_step] The step reads the value of an array (item(), mx.eval, or an "
-                "if on it), which a compiled step cannot. Return the array as a metric, or pass "
-                "compile=False."
-            ) from error
         finally:
             self._pending.clear()
-        return self._effects.apply(state, outputs), self._effects.repeatable
+        return self.effects.apply(state, outputs)
 
-    def _trace(
-        self, fn: Callable[..., Any], args: Any, state: Snapshot, placeholders: list[mx.array]
-    ) -> list[mx.array]:
-        outputs: list[mx.array] = []
-        state.warn_of_unrepeatable()
-        try:
-            _substitute(state, placeholders)
-            before = Snapshot(fn, args)
-            self._effects = Effects(before, fn(*args), outputs)
-        except BaseException:
-            for entry, _ in state.changes():
-                if entry.handler is CACHE:  # Its new results will never get values.
-                    entry.obj.cache_clear()
-            raise
-        finally:
-            state.restore()
-            set_random_key(state.values[0])
-        return outputs
+
+def _abandon(state: Snapshot) -> None:
+    """Leave no placeholder of a failed trace behind, not even in a cache that it filled."""
+    state.restore()
+    for entry, _ in state.changes():
+        if entry.handler is CACHE:
+            entry.obj.cache_clear()
 
 
 def _substitute(state: Snapshot, placeholders: list[mx.array]) -> None:
@@ -95,10 +133,29 @@ def _substitute(state: Snapshot, placeholders: list[mx.array]) -> None:
     A handle is overwritten only where it cannot be replaced, as in a tuple. A recomputed region
     in the graph holds on to the handles it saw, and the real ones would pin old weights.
     """
-    fixed = {id(state.arrays[0])}.union(id(part) for e in state.entries for part in e.parts)
+    replaceable = {id(x) for entry in state.entries if entry.handler.write for x in entry.contents}
+    replaceable -= {id(part) for entry in state.entries for part in entry.parts}
     pairs = list(zip(state.arrays, placeholders, strict=True))
-    state.point([new if id(old) in fixed else old for old, new in pairs])
-    replacements = {id(old): new for old, new in pairs if id(old) not in fixed}
+    state.point([old if id(old) in replaceable else new for old, new in pairs])
+    replacements = {id(old): new for old, new in pairs if id(old) in replaceable}
     for entry in state.entries:
         if not replacements.keys().isdisjoint(map(id, entry.contents)):
             entry.write([replacements.get(id(x), x) for x in entry.contents])
+
+
+def _take_apart(node: Any, leaves: list[Any]) -> Hashable:
+    """Move what plain containers hold to ``leaves``, and give their outline."""
+    if type(node) is dict:
+        return dict, tuple(node), tuple([_take_apart(x, leaves) for x in node.values()])
+    if type(node) is list or type(node) is tuple:
+        return type(node), (), tuple([_take_apart(x, leaves) for x in node])
+    leaves.append(node)
+    return None
+
+
+def _put_together(outline: Any, leaves: Iterator[Any]) -> Any:
+    if outline is None:
+        return next(leaves)
+    kind, keys, children = outline
+    values = [_put_together(child, leaves) for child in children]
+    return dict(zip(keys, values, strict=True)) if kind is dict else kind(values)

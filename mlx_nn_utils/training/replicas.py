@@ -1,7 +1,11 @@
 """Keeping the ranks of a data-parallel run in step."""
 
+import json
+import struct
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
@@ -10,94 +14,197 @@ from mlx.optimizers import Optimizer
 
 from .. import trees
 from .._mlx.handles import node_id
-from ..distributed.agreement import agree, checksum
+from ..distributed.agreement import agree, checksum, from_first_rank, gather, layout
 from ..distributed.averager import Donated, GradientAverager
-from ..distributed.streams import communication_stream
-from ..precision import widen
-from .gradients import Means
+from ..modules.slots import Slot
+from ..precision import cast, is_float, widen
+from .losses import Means
+
+_OCCASIONS = {
+    "begin": "begins a train step",
+    "step": "computes a train step",
+    "update": "ends a train step",
+    "evaluate": "calls an eval step",
+    "save": "calls save",
+    "load": "calls load",
+}
+_CODES = {zlib.crc32(name.encode()): action for name, action in _OCCASIONS.items()}
+
+
+@dataclass
+class Report:
+    """What a rank brings to a meeting, and what it learns there."""
+
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    """Named things that must be the same on all ranks."""
+    cure: str = ""
+    """What to do if they are not."""
+    number: float = 0.0
+    total: float = 0.0
+    """Afterwards, the sum of all ranks' numbers."""
 
 
 class Replicas:
-    """One rank's side of the exchanges in a step.
+    """One rank's side of the exchanges in a step. With ``averager=False`` it is alone.
 
-    Each exchange that may or may not be needed is announced by a small reduction that always
-    runs. So the ranks raise together, and one rank's check never meets another's gradients.
+    Note [Meetings]
+    All that can fail or differ on one rank stands in a block that ends with one small exchange of
+    a fixed size, which always runs. It says what the rank is doing, whether it failed, and a digest
+    of what the next reductions depend on. So the ranks raise together, and one rank's check never
+    meets another's gradients.
     """
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, averager: Callable[..., Any]
-    ) -> None:
-        self._model, self._optimizer, self._averager = model, optimizer, averager
-        self._exact = GradientAverager(getattr(averager, "group", None))
+    def __init__(self, averager: Any, who: str) -> None:
+        if averager is None and mx.distributed.init().size() > 1:
+            averager = GradientAverager()
+        self._averager: Callable[..., Any] | None = averager or None
+        self._who = who
         self._agreed: list[tuple[int, int]] | None = None
+        self.rank, self.size = 0, 1
+        if self._averager:
+            self._exact = GradientAverager(getattr(averager, "group", None))
+            self.group = self._exact.group
+            self.rank, self.size = self.group.rank(), self.group.size()
 
-    def require_same_weights(self) -> None:
-        """Compare the ranks' weights, if anything but a step has changed them on any rank."""
-        if self._sum(self._agreed != self._identities()) == 0:
-            return
-        trainable = set(map(id, trees.leaves(self._model.trainable_parameters())))
+    @property
+    def are_several(self) -> bool:
+        """Whether there are other ranks."""
+        return self.size > 1
+
+    @contextmanager
+    def together(self, occasion: str) -> Iterator[Report]:
+        """Raise on every rank if the block raises on one, or the ranks' reports differ."""
+        report = Report()
+        try:
+            yield report
+        except BaseException:
+            if self.are_several:
+                self._meet(occasion, True, Report())
+            raise
+        report.total = self._conclude(occasion, report) if self.are_several else report.number
+
+    def _meet(self, occasion: str, failed: bool, report: Report) -> list[Any]:
+        digest = zlib.crc32(json.dumps(sorted(report.facts)).encode())
+        number = struct.unpack("2I", struct.pack("d", report.number))
+        mine = mx.array([[zlib.crc32(occasion.encode()), int(failed), digest, *number]], mx.uint32)
+        rows: Any = gather(mine, self.group).tolist()
+        return list(rows)
+
+    def _conclude(self, occasion: str, report: Report) -> float:
+        codes, failures, digests, *number = zip(*self._meet(occasion, False, report), strict=True)
+        for rank, code in enumerate(codes):
+            if code != codes[0]:
+                first, other = (_CODES.get(c, "does something else") for c in (codes[0], code))
+                raise RuntimeError(
+                    f"{self._who} The ranks are out of step: rank 0 {first} while rank {rank} "
+                    f"{other}. Make the same calls on every rank, equally often."
+                )
+        if any(failures):
+            raise RuntimeError(
+                f"{self._who} The call failed on {sum(failures)} other rank(s), first on rank "
+                f"{failures.index(1)}, so no rank made it. See their errors."
+            )
+        if len(set(digests)) > 1:
+            agree(report.facts, self.group, f"{self._who} The ranks differ", report.cure)
+        return float(
+            sum(struct.unpack("d", struct.pack("2I", *n))[0] for n in zip(*number, strict=True))
+        )
+
+    def has_new_weights(self, model: nn.Module, optimizer: Optimizer) -> bool:
+        """Tell whether anything but a step has changed this rank's weights or optimizer state."""
+        return self.are_several and self._agreed != _identities(model, optimizer)
+
+    def note_agreed(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """Take the present weights to be those of every rank."""
+        if self.are_several:
+            self._agreed = _identities(model, optimizer)
+
+    def require_same_weights(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """Compare the ranks' weights, frozen keys and optimizer state."""
+        trainable = dict(trees.named_leaves(model.trainable_parameters()))
         facts = [
-            (name, checksum(x) + ("" if id(x) in trainable else ", frozen"))
-            for name, x in trees.named_leaves(self._model.parameters())
+            (name, checksum(x) + ("" if name in trainable else ", frozen"))
+            for name, x in trees.named_leaves(model.parameters())
         ]
-        state = trees.named_leaves(self._optimizer.state, "optimizer.state")
+        state = trees.named_leaves(optimizer.state, "optimizer.state")
         agree(
-            facts + [(name, checksum(x)) for name, x in state if isinstance(x, mx.array)],
-            self._exact.group,
-            "[make_train_step] The ranks hold different weights",
+            facts + [(name, checksum(x)) for name, x in state if getattr(x, "ndim", 0)],
+            self.group,
+            f"{self._who} The ranks hold different weights",
             "Call mx.random.seed with one seed before building the model, or load the same files, "
             "on every rank.",
         )
-        self.note_agreed()
+        self.note_agreed(model, optimizer)
 
-    def note_agreed(self) -> None:
-        """Take the present weights to be those of every rank."""
-        self._agreed = self._identities()
+    def prepare_average(self, report: Report, means: Means, written: dict[str, Slot]) -> None:
+        """Evaluate all but the gradients, and report what :meth:`average` will send."""
+        if not self.are_several:
+            return
+        buffers = {name: slot.get() for name, slot in written.items()}
+        mx.eval(means.loss, means.metrics, buffers)
+        sent = {"the metric": means.metrics, "the gradient of": means.gradients}
+        for kind, tree in {**sent, "the written buffer": buffers}.items():
+            report.facts += [(f"{kind} {n}", layout(x)) for n, x in trees.named_leaves(tree)]
+        report.cure = "Return the same metrics, and write the same buffers, on every rank."
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Raise on every rank if the block raises on one."""
-        try:
-            yield
-        except Exception:
-            self._sum(True)
-            raise
-        if failures := self._sum(False):
-            raise RuntimeError(
-                f"[make_train_step] The step failed on {failures:.0f} other rank(s), so no rank "
-                "made it. See their errors."
-            )
-
-    def average(self, means: Means, weight: float) -> tuple[Means, float]:
-        """Give the means and the weight of all ranks' batches, and share batch statistics."""
-        norms = [module for _, module in batch_norms(self._model) if "running_mean" in module]
-        statistics = [{k: m[k] for k in ("running_mean", "running_var")} for m in norms]
-        local = {"loss": means.loss, "metrics": means.metrics, "statistics": statistics}
-        mx.eval(local)
-        donated = Donated(means.gradients)
+    def average(self, means: Means, written: dict[str, Slot], weight: float) -> Means:
+        """Give the means over all ranks' batches, and make the ``written`` buffers the same."""
+        if self._averager is None:
+            return means
+        gradients: Any = Donated(means.gradients)
         means.gradients.clear()
-        gradients = dict(self._averager(donated, weight=weight))
-        shared = self._exact(trees.map_leaves(widen, local), weight=weight)
-        for module, new in zip(norms, shared["statistics"], strict=True):
-            module.update({k: value.astype(module[k].dtype) for k, value in new.items()})
-        # Coming last, this also fails if a peer was lost during an earlier reduction.
-        return Means(shared["loss"], shared["metrics"], gradients), self._sum(weight)
-
-    def _identities(self) -> list[tuple[int, int]]:
-        """Tell the present weights from others, without holding on to them."""
-        arrays = trees.leaves([self._model.trainable_parameters(), self._model.parameters()])
-        return [(id(x), node_id(x)) for x in arrays]
-
-    def _sum(self, value: float) -> float:
-        group, stream = self._exact.group, communication_stream()
-        return float(mx.distributed.all_sum(mx.array(float(value)), group=group, stream=stream))
+        gradients = dict(self._averager(gradients, weight=weight)) if gradients else {}
+        if not self.are_several:
+            return Means(means.loss, means.metrics, gradients)
+        floats = {name: slot.get() for name, slot in written.items() if is_float(slot.get())}
+        local = [means.loss, *_by_name(means.metrics), *_by_name(floats)]
+        loss, *shared = self._exact([widen(x) for x in local], weight=weight)
+        metrics, rest = _from_names(means.metrics, shared)
+        for name, value in _from_names(floats, rest)[0].items():
+            written[name].set(cast(value, floats[name].dtype))
+        for name in sorted(written.keys() - floats.keys()):  # A count has no mean of its own type.
+            written[name].set(from_first_rank(written[name].get(), self.group))
+        return Means(loss, metrics, gradients)
 
 
-def batch_norms(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """List the layers that normalise by the statistics of the batch, sorted by path."""
-    found = [
-        (path, module)
-        for path, module in model.named_modules()
-        if isinstance(module, nn.BatchNorm) and (module.training or "running_mean" not in module)
+def _by_name(tree: Any) -> list[mx.array]:
+    """List the leaves in an order that does not depend on the order of keys."""
+    return [leaf for _, leaf in sorted(trees.named_leaves(tree), key=lambda pair: pair[0])]
+
+
+def _from_names(tree: Any, values: list[mx.array]) -> tuple[Any, list[mx.array]]:
+    """Undo :func:`_by_name` with the first of ``values``, and give the others too."""
+    names = [name for name, _ in trees.named_leaves(tree)]
+    order = sorted(range(len(names)), key=names.__getitem__)
+    placed = dict(zip(order, values, strict=False))
+    return trees.with_leaves(tree, map(placed.get, range(len(names)))), values[len(names) :]
+
+
+def _identities(model: nn.Module, optimizer: Optimizer) -> list[tuple[int, int]]:
+    """Tell the present weights from others, without holding on to them."""
+    arrays = trees.leaves([model.trainable_parameters(), model.parameters()])
+    arrays += [x for x in trees.leaves(optimizer.state) if getattr(x, "ndim", 0)]
+    return [(id(x), node_id(x)) for x in arrays if isinstance(x, mx.array)]
+
+
+def optimizer_settings(optimizer: Optimizer) -> list[tuple[str, str]]:
+    """Name the numbers that an optimizer works with beside its state for each weight."""
+    facts = []
+    for each in optimizers_in(optimizer):
+        settings = {name: value for name, value in vars(each).items() if not name.startswith("_")}
+        settings |= {name: x for name, x in each.state.items() if not trees.is_branch(x)}
+        for name, value in settings.items():
+            numbers = [x.item() if getattr(x, "size", 0) == 1 else x for x in trees.leaves(value)]
+            if all(isinstance(number, (int, float)) for number in numbers):
+                facts.append(
+                    (f"{type(each).__name__}'s {name}", ", ".join(f"{n:.9g}" for n in numbers))
+                )
+    return facts
+
+
+def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
+    """List an optimizer and those that it is made of."""
+    parts = [
+        x for x in trees.leaves(getattr(optimizer, "optimizers", [])) if isinstance(x, Optimizer)
     ]
-    return sorted(found, key=lambda pair: pair[0])
+    return [optimizer, *(inner for part in parts for inner in optimizers_in(part))]

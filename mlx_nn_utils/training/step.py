@@ -2,9 +2,10 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from os import PathLike
 from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
@@ -12,19 +13,25 @@ import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from .. import trees
-from .._mlx.handles import random_key
-from .._mlx.limits import within_working_set
-from ..distributed.averager import GradientAverager
+from .._mlx.limits import BufferCache, within_working_set
 from ..modules.ties import Ties
 from ..policies import Policy
 from ..rows import require_count
 from ..state.boundary import Opaque
-from ..state.snapshot import Snapshot
-from .compiled import Compiled
-from .gradients import Means, accumulate, differentiate
-from .recomputing import check_blocks
-from .replicas import Replicas, batch_norms
-from .update import apply_gradients, evaluate_update, gradient_norm, sharded_layers
+from .advice import Advice
+from .arguments import require_kinds
+from .batches import Batch
+from .compiled import Compiled, Eager
+from .losses import Means, differentiate
+from .norm import gradient_norm, sharded_layers
+from .passes import BatchPass
+from .recomputing import check_policy
+from .replicas import Replicas, optimizer_settings
+from .saving import SavedRuns
+from .transaction import Transaction, interrupt_deferred
+from .update import Update, WholeUpdate
+
+_WHO = "[make_train_step]"
 
 
 class StepResult(NamedTuple):
@@ -39,7 +46,7 @@ class StepResult(NamedTuple):
     metrics: Any
     """The weighted mean of the loss's metrics; ``{}`` if it has none."""
     skipped: bool
-    """True if nothing was updated, because the gradient was not finite or the weight was 0."""
+    """True if nothing was updated, because the weight was 0 or something was not finite."""
 
 
 def make_train_step(
@@ -52,8 +59,9 @@ def make_train_step(
     max_grad_norm: float | None = None,
     averager: Callable[..., Any] | Literal[False] | None = None,
     compile: bool = True,
-) -> Callable[..., StepResult]:
-    """Make ``step(*batch)``, which updates ``model`` and ``optimizer`` and evaluates them.
+    tied: bool = True,
+) -> "TrainStep":
+    """Make ``step(*batch, **named_batch)``, which updates ``model`` and ``optimizer``.
 
     A step that is skipped or raises leaves both as the last completed step left them.
 
@@ -69,6 +77,7 @@ def make_train_step(
         averager: A :class:`GradientAverager`, or False for no averaging. By default one over all
             ranks.
         compile: Whether to compile. A change made in Python between steps is honoured either way.
+        tied: Whether one array in two trainable places is one weight. False trains them apart.
 
     Example:
         >>> from mlx.optimizers import SGD
@@ -78,134 +87,133 @@ def make_train_step(
         >>> (second.loss < first.loss).item(), second.weight.item(), second.skipped
         (True, 4.0, False)
     """
-    _require_types(model, loss_fn, optimizer, averager)
-    require_count(micro_batches, "[make_train_step] micro_batches")
+    require_kinds(_WHO, model=model, loss_fn=loss_fn, optimizer=optimizer, averager=averager)
+    require_count(micro_batches, f"{_WHO} micro_batches")
     if max_grad_norm is not None and not (
         isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
     ):
+        raise ValueError(f"{_WHO} max_grad_norm must be above 0 or None, but is {max_grad_norm!r}.")
+    if averager is not False and (sharded := sharded_layers(model)):
         raise ValueError(
-            f"[make_train_step] max_grad_norm must be above 0 or None, but is {max_grad_norm!r}."
+            f"{_WHO} The layer {sharded[0][0] or 'at the root'} is sharded, and averaging would "
+            "mix its different parts. Pass averager=False."
         )
+    advice, replicas = Advice(_WHO), Replicas(averager, _WHO)
     if remat_policy is not None:
-        check_blocks(model, remat_policy)
-    piece: Any = partial(differentiate, model, loss_fn, remat_policy)
-    update: Any = partial(apply_gradients, model, optimizer)
-    if compile:
-        piece, update = Compiled(piece), Compiled(update)
-    return _TrainStep(model, optimizer, piece, update, micro_batches, max_grad_norm, averager)
+        check_policy(model, remat_policy, advice)
+    piece = partial(differentiate, model, loss_fn, remat_policy, tied, advice)
+    call = (Compiled if compile else Eager)(piece, advice)
+    return TrainStep(
+        model,
+        optimizer,
+        BatchPass(model, call, micro_batches, replicas, advice, training=True),
+        WholeUpdate(model, optimizer, tied, compile, advice),
+        SavedRuns(model, loss_fn, optimizer, replicas),
+        Ties(model) if tied else None,
+        max_grad_norm,
+        replicas,
+        advice,
+    )
 
 
-class _TrainStep(Opaque):
-    """Computes and checks everything that can fail first, and only then updates."""
+@dataclass(eq=False, repr=False)
+class TrainStep(Opaque):
+    """What :func:`make_train_step` gives. It checks all that can fail, and only then commits."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        piece: Callable[..., Any],
-        update: Callable[..., None],
-        micro_batches: int,
-        max_grad_norm: float | None,
-        averager: Any,
-    ) -> None:
-        self._model, self._optimizer = model, optimizer
-        self._piece, self._update = piece, update
-        self._micro_batches, self._max_grad_norm = micro_batches, max_grad_norm
-        self._sharded = sharded_layers(model)
-        if self._sharded and averager is not False:
-            raise ValueError(
-                f"[make_train_step] The layer {self._sharded[0][0] or 'at the root'} is sharded, "
-                "and averaging would mix its different parts. Pass averager=False."
+    _model: nn.Module
+    _optimizer: Optimizer
+    _batch_pass: BatchPass
+    _update: Update
+    _runs: SavedRuns
+    _ties: Ties | None
+    _max_grad_norm: float | None
+    _replicas: Replicas
+    _advice: Advice
+
+    def __post_init__(self) -> None:
+        self._sharded = sharded_layers(self._model)
+        self._cache = BufferCache()
+
+    def __call__(self, /, *batch: Any, **named_batch: Any) -> StepResult:
+        """Train on one batch. All arguments go to the loss, after the model."""
+        with interrupt_deferred(), within_working_set():
+            self._begin()
+            result = self._attempt((batch, named_batch))
+            # Only now that the snapshots are gone can the old weights be freed as the new come.
+            if not result.skipped:
+                self._update.finish()
+            self._replicas.note_agreed(self._model, self._optimizer)
+            self._cache.note_shapes(trees.leaves([batch, named_batch]))
+        return result
+
+    def save(self, folder: str | PathLike[str], extra: Any = None) -> None:
+        """Store what training has changed in ``folder``, in place of an earlier save there.
+
+        That is the trainable weights, changed buffers, ties, the optimizer's state and each rank's
+        random key. Call it on every rank; the first one writes. If it fails or is killed, the
+        earlier save stays whole.
+
+        Args:
+            folder: It is made if need be.
+            extra: Anything that JSON holds, such as the step's number.
+        """
+        with interrupt_deferred():
+            self._runs.save(folder, extra, before=self._retie)
+
+    def load(self, folder: str | PathLike[str]) -> Any:
+        """Go on from the save in ``folder``, and give its ``extra``. Call it on every rank.
+
+        Raises:
+            FileNotFoundError: If the folder holds no save.
+            ValueError: If the save is damaged, or from another model or optimizer. Nothing changes.
+        """
+        with interrupt_deferred():
+            extra = self._runs.load(folder)
+            self._update.forget()
+            if self._ties:
+                self._ties.note()
+        return extra
+
+    def _retie(self) -> None:
+        if self._ties:
+            self._ties.retie()
+
+    def _begin(self) -> None:
+        with self._replicas.together("begin") as report:
+            self._retie()
+            self._runs.note_start()
+            report.number = self._replicas.has_new_weights(self._model, self._optimizer)
+        if report.total:
+            self._replicas.require_same_weights(self._model, self._optimizer)
+
+    def _attempt(self, batch: Batch) -> StepResult:
+        with Transaction() as transaction:
+            means, weight = self._batch_pass(batch, transaction)
+            with self._replicas.together("update") as report:
+                norm = gradient_norm(means.gradients, self._model, self._sharded)
+                reason = self._update_or_reason(means, weight, float(norm), transaction)
+                self._advice.note_step(reason)
+                if self._replicas.are_several:
+                    report.facts = optimizer_settings(self._optimizer)
+                    report.facts.append(("max_grad_norm", str(self._max_grad_norm)))
+                    report.cure = "Make the same changes to the optimizer on every rank."
+            (transaction.skip if reason else transaction.commit)()
+        return StepResult(means.loss, mx.array(weight), norm, means.metrics, bool(reason))
+
+    def _update_or_reason(
+        self, means: Means, weight: float, norm: float, transaction: Transaction
+    ) -> tuple[str, str] | None:
+        """Update; or give a topic, and the reason to skip."""
+        if weight == 0:
+            return "no weight", "the weight, loss_fn's second value, was 0. Check the masks."
+        if not math.isfinite(norm):
+            return "not finite", (
+                f"the gradient was not finite, at a loss of {float(means.loss):.4g}. Check the "
+                "batches for NaN, lower the learning rate, or train in bfloat16 or float32."
             )
-        if averager is None and mx.distributed.init().size() > 1:
-            averager = GradientAverager()
-        self._replicas = Replicas(model, optimizer, averager) if averager else None
-        self._ties = Ties(model)
-        self._initialised: set[str] = set()
-        self._shapes: list[Any] = []
-
-    def __call__(self, *batch: Any) -> StepResult:
-        with within_working_set():
-            result = self._step(batch)
-        # Buffers of one shape serve the next step. Those of changing shapes would only pile up.
-        shapes = [getattr(leaf, "shape", None) for leaf in trees.leaves(batch)]
-        if shapes != self._shapes:
-            mx.clear_cache()
-        self._shapes = shapes
-        return result
-
-    def _step(self, batch: tuple[Any, ...]) -> StepResult:
-        self._ties.retie(self._model)
-        if self._replicas:
-            self._replicas.require_same_weights()
-        result = self._step_or_restore(trees.map_leaves(_from_numpy, batch))
-        # Only now that the snapshots are gone can the old weights be freed as the new ones come.
-        evaluate_update(self._model, self._optimizer)
-        if self._replicas:
-            self._replicas.note_agreed()
-        return result
-
-    def _step_or_restore(self, batch: tuple[Any, ...]) -> StepResult:
-        with _restoring(self._model) as before:
-            means, weight = self._means(batch)
-            # Evaluated together with the norm, the backward pass would hold more activations.
-            mx.eval(means, self._model.state, random_key())
-            norm = gradient_norm(means.gradients, self._model, self._sharded)
-            skipped = not math.isfinite(float(norm)) or weight == 0
-            if skipped:
-                before.restore()
-            else:
-                self._apply(means, float(norm))
-        return StepResult(means.loss, mx.array(weight), norm, means.metrics, skipped)
-
-    def _means(self, batch: tuple[Any, ...]) -> tuple[Means, float]:
-        with self._replicas.together() if self._replicas else nullcontext():
-            if self._micro_batches > 1 and (norms := batch_norms(self._model)):
-                raise ValueError(
-                    f"[make_train_step] The BatchNorm {norms[0][0] or 'at the root'} would see "
-                    "micro-batches instead of the batch, which changes the update. Pass "
-                    "micro_batches=1, put it in eval mode, or use GroupNorm or LayerNorm."
-                )
-            local = accumulate(self._piece, self._model, batch, self._micro_batches)
-        return self._replicas.average(*local) if self._replicas else local
-
-    def _apply(self, means: Means, norm: float) -> None:
-        # An optimizer makes state by itself only once, not for weights that are unfrozen later.
-        is_new = not self._initialised.issuperset(means.gradients)
-        # A compiled call changes nothing unless it succeeds.
-        at_risk = is_new or not isinstance(self._update, Compiled)
         limit = self._max_grad_norm
-        scale = None if limit is None else mx.array(limit / norm if norm > limit else 1.0)
-        with _restoring(self._optimizer if at_risk else None):
-            if is_new:
-                self._optimizer.init(self._model.trainable_parameters())
-            self._update(means.gradients, scale)
-        self._initialised = set(means.gradients)
-
-
-@contextmanager
-def _restoring(root: Any) -> Iterator[Snapshot]:
-    """Put all that ``root`` reaches back if the block raises."""
-    before = Snapshot(root)
-    try:
-        yield before
-    except BaseException:
-        before.restore()
-        raise
-
-
-def _from_numpy(leaf: Any) -> Any:
-    return mx.array(leaf) if type(leaf).__module__ == "numpy" and leaf.ndim else leaf
-
-
-def _require_types(model: Any, loss_fn: Any, optimizer: Any, averager: Any) -> None:
-    for name, value, fits, wanted in (
-        ("model", model, isinstance(model, nn.Module), "an mlx.nn.Module"),
-        ("loss_fn", loss_fn, callable(loss_fn), "a function of (model, *batch)"),
-        ("optimizer", optimizer, isinstance(optimizer, Optimizer), "an optimizer instance"),
-        ("averager", averager, callable(averager) or not averager, "a GradientAverager or False"),
-    ):
-        if not fits:
-            raise TypeError(
-                f"[make_train_step] {name} must be {wanted}, but is {type(value).__name__}."
-            )
+        scale = None if limit is None else limit / norm if norm > limit else 1.0
+        if fault := self._update.attempt(means.gradients, scale, transaction):
+            self._advice.warn_once("bad update", f"A step was skipped: {fault}")
+            return "bad update", fault
+        return None

@@ -1,82 +1,167 @@
-"""Clipping the gradients and applying the optimizer."""
+"""The way of updating that takes all gradients at once, and changes all weights or none."""
 
-from typing import Any
+import math
+from functools import partial
+from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from .. import trees
-from ..distributed.buckets import fill_buckets
-from ..modules.ties import Weights, replace_weights, trainable_weights
-from ..precision import widen
+from .._mlx.handles import alias
+from ..modules.ties import Trainable, Weights
+from ..precision import is_float
+from ..state.boundary import Opaque
+from ..state.snapshot import Snapshot, snapshot_of_call
+from .advice import Advice
+from .compiled import Compiled, Eager
+from .norm import in_parts, sum_of_all
+from .transaction import Transaction
 
-_SHARDED = (
-    *(nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear),
-    *(nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear),
-)
+_ALWAYS_ROOM = 32 * 2**20
+"""Old and new values of up to this many bytes are simply held side by side."""
 
-
-def sharded_layers(model: nn.Module) -> list[tuple[str, Any]]:
-    """List the layers of which each rank holds another part, with their paths."""
-    return [(path, m) for path, m in model.named_modules() if isinstance(m, _SHARDED)]
-
-
-def gradient_norm(gradients: Weights, model: nn.Module, sharded: list[tuple[str, Any]]) -> mx.array:
-    """Give the norm of all gradients in float32, with the same bits on every rank."""
-    parts = {
-        id(array)
-        for _, layer in sharded
-        for name, array in layer.items()
-        if name != "bias" or isinstance(layer, _SHARDED[:2])
-    }
-    split = (
-        {n for n, array in trainable_weights(model).items() if id(array) in parts}
-        if parts
-        else set()
-    )
-    squares = _sum_of_squares([gradients[name] for name in sorted(gradients.keys() - split)])
-    if split:
-        own_part = _sum_of_squares([gradients[name] for name in sorted(split)])
-        squares += mx.distributed.all_sum(own_part, group=sharded[0][1].group)
-    return mx.sqrt(squares)
+_COMMIT_PARTS = 4
 
 
-def _sum_of_squares(arrays: list[mx.array]) -> mx.array:
-    """Evaluate in parts: at once, MLX would hold the squares of all arrays."""
-    sizes = [x.size for x in arrays]
-    sums = []
-    for part in fill_buckets(enumerate(sizes), max(sum(sizes) / 32, 2**20)):
-        sums.append(mx.stack([_squared_norm(arrays[i]) for i in part]).sum())
-        mx.eval(sums[-1])
-    return mx.stack(sums).sum() if sums else mx.array(0.0)
+class Update(Protocol):
+    """A step's way from the gradients to new weights."""
+
+    def attempt(self, gradients: Weights, scale: float | None, undo: Transaction) -> str | None:
+        """Update within the transaction ``undo``; or give the reason why the step must not."""
+
+    def finish(self) -> None:
+        """Evaluate the new weights and state, once the transaction has let go of the old."""
+
+    def forget(self) -> None:
+        """Expect nothing of the optimizer's state, which has been replaced."""
 
 
-def _squared_norm(x: mx.array) -> mx.array:
-    x = widen(mx.abs(x) if x.dtype == mx.complex64 else x).square()
-    while x.ndim:  # An axis at a time: on the CPU, one sum of 30 million terms is 13% short.
-        x = x.sum(0)
-    return x.astype(mx.float32)
+class WholeUpdate(Opaque):
+    """Applies the optimizer, after it has seen that every new value is finite.
+
+    Note [Rehearsal]
+    To be able to refuse an update, the old values must outlive the new ones' evaluation, which
+    doubles their memory. Where that would raise the peak, the update is first evaluated a part at
+    a time and thrown away, and then made for good, in the old values' place.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, tied: bool, compile: bool, advice: Advice
+    ) -> None:
+        self._model, self._optimizer = model, optimizer
+        update = partial(_apply, model, optimizer, tied)
+        self._call = (Compiled if compile else Eager)(update, advice)
+        self._initialised: frozenset[str] = frozenset()
+        self._attempted: frozenset[str] = frozenset()
+        self._is_evaluated = False
+
+    def attempt(self, gradients: Weights, scale: float | None, undo: Transaction) -> str | None:
+        self._attempted = frozenset(gradients)
+        # An optimizer makes state by itself only once, not for weights that are unfrozen later.
+        if not self._initialised >= self._attempted:
+            undo.protect(snapshot_of_call(self._optimizer).restore)
+            self._optimizer.init(self._model.trainable_parameters())
+        run = partial(self._run, gradients, None if scale is None else mx.array(scale), undo)
+        before, sums, size = run()
+        self._is_evaluated = _has_room(size)
+        if self._is_evaluated:
+            mx.eval(sums, self._model.state, self._optimizer.state)
+            if _are_finite(sums):
+                return None
+        before.restore()
+        self._is_evaluated = False
+        if not _are_finite(sums) and (fault := self._find_fault(run)):
+            return fault
+        run()
+        return None
+
+    def _run(self, gradients: Weights, scale: Any, undo: Transaction) -> tuple[Snapshot, Any, int]:
+        states: list[Snapshot] = []
+
+        def protect(state: Snapshot) -> None:
+            undo.protect(state.restore)
+            states.append(state)
+
+        sums, size = self._call(gradients, scale, before=protect)
+        return states[0], sums, size
+
+    def _find_fault(self, run: Any) -> str | None:
+        """Look leaf by leaf. A sum may merely have overflowed, or a value been infinite before."""
+        old = _merged(_updated_arrays(self._model, self._optimizer))
+        before = run()[0]
+        new = _merged(_updated_arrays(self._model, self._optimizer))
+        before.restore()
+        for name in list(new):
+            if not _is_finite(new.pop(name)) and (name not in old or _is_finite(old[name])):
+                return _explain(name, old.get(name))
+        return None
+
+    def finish(self) -> None:
+        self._initialised = self._attempted
+        if self._is_evaluated:
+            return
+        # At once, MLX would hold the old and the new optimizer state whole.
+        weights = trees.leaves(self._model.trainable_parameters())
+        for part in range(1, _COMMIT_PARTS):
+            mx.eval(weights[: part * len(weights) // _COMMIT_PARTS])
+        mx.eval(self._model.state, self._optimizer.state)
+
+    def forget(self) -> None:
+        self._initialised = frozenset()
 
 
-def apply_gradients(
-    model: nn.Module, optimizer: Optimizer, gradients: Weights, scale: mx.array | None
-) -> None:
-    """Update the model with ``gradients`` times ``scale``, and keep tied weights tied."""
-    weights = trainable_weights(model)
-    params = model.parameters()
+def _apply(
+    model: nn.Module, optimizer: Optimizer, tied: bool, gradients: Weights, scale: mx.array | None
+) -> tuple[list[mx.array], int]:
+    """Update, and give sums that are finite if all new values are, and those values' bytes."""
+    trainable = Trainable(model, tied)
     scaled = {
-        name: (g if scale is None else g * scale).astype(weights[name].dtype)
+        name: (g if scale is None else g * scale).astype(trainable.weights[name].dtype)
         for name, g in gradients.items()
     }
-    optimizer.update(model, replace_weights(model.trainable_parameters(), weights, scaled))
-    updated = dict(trees.named_leaves(model.parameters()))
-    model.update(replace_weights(params, weights, updated))
+    optimizer.update(model, trainable.tree_of(scaled))
+    model.update(trainable.tree_of(dict(trees.named_leaves(model.trainable_parameters()))))
+    groups = [list(group.values()) for group in _updated_arrays(model, optimizer) if group]
+    parts = in_parts([sum(x.size for x in group) for group in groups])
+    sums = [sum_of_all([x for i in part for x in groups[i]], lambda x: x) for part in parts]
+    return sums, sum(x.nbytes for group in groups for x in group)
 
 
-def evaluate_update(model: nn.Module, optimizer: Optimizer) -> None:
-    """Evaluate in four parts: at once, MLX would hold the old and new optimizer state whole."""
-    weights = trees.leaves(model.trainable_parameters())
-    for part in range(3):
-        mx.eval(weights[part * len(weights) // 4 : (part + 1) * len(weights) // 4])
-    mx.eval(model.state, optimizer.state)
+def _updated_arrays(model: nn.Module, optimizer: Optimizer) -> list[Weights]:
+    """Group each weight with its optimizer state, which one evaluation makes together."""
+    weights = trees.named_leaves(model.trainable_parameters())
+    groups: dict[str, Weights] = {"": {}, **{name: {name: x} for name, x in weights}}
+    for path, x in trees.named_leaves(optimizer.state):
+        owner = path.rpartition(".")[0]
+        while owner not in groups:
+            owner = owner.partition(".")[2]
+        groups[owner][f"the optimizer's {path}"] = x
+    return [{k: alias(x) for k, x in group.items() if is_float(x)} for group in groups.values()]
+
+
+def _merged(groups: list[Weights]) -> Weights:
+    return {name: x for group in groups for name, x in group.items()}
+
+
+def _has_room(size: int) -> bool:
+    return size <= _ALWAYS_ROOM or mx.get_active_memory() + 2 * size <= mx.get_peak_memory()
+
+
+def _is_finite(array: mx.array) -> bool:
+    return bool(mx.isfinite(array).all())
+
+
+def _are_finite(sums: list[mx.array]) -> bool:
+    return all(math.isfinite(float(total)) for total in sums)
+
+
+def _explain(name: str, old: mx.array | None) -> str:
+    cause = "Check the learning rate and the optimizer's other settings."
+    if old is not None and old.dtype == mx.float16:
+        cause = (
+            "It is float16, in which a small eps such as 1e-8 is 0, and squares overflow. "
+            "Train in bfloat16 or float32, or raise eps to 1e-4."
+        )
+    return f"the update would make {name} not finite, although the gradients are. {cause}"

@@ -11,9 +11,15 @@ import pytest
 from support import Block, Tally, assert_unchanged_by
 
 from mlx_nn_utils import checkpoint_inplace, value_and_grad
-from mlx_nn_utils.training.compiled import MAX_GRAPHS, Compiled
+from mlx_nn_utils.training import compiled as compilation
+from mlx_nn_utils.training.advice import Advice
 
 GAIN = 1.0
+MAX_GRAPHS = compilation.MAX_GRAPHS
+
+
+def compile_call(fn):
+    return compilation.Compiled(fn, Advice("[test]"))
 
 
 @pytest.fixture(params=[True, False])
@@ -46,7 +52,7 @@ def test_changes_between_calls_are_seen():
         config.w[0][1] = 5
         return [*results, fn(x), fn(x.astype(mx.float16))]
 
-    assert_unchanged_by(Compiled, scenario)
+    assert_unchanged_by(compile_call, scenario)
 
 
 WRITES = {
@@ -79,9 +85,10 @@ def test_writes_happen_on_every_call(name):
             seen += [np.array(fn(mx.full(2, float(i)))), state.box, state.log[:]]
         return [vars(x) if isinstance(x, types.SimpleNamespace) else x for x in seen]
 
-    assert_unchanged_by(Compiled, scenario)
+    assert_unchanged_by(compile_call, scenario)
 
 
+@pytest.mark.filterwarnings("ignore:.*traced again and again")
 def test_graphs_are_reused_and_the_oldest_is_dropped():
     tally = Tally()
 
@@ -89,7 +96,7 @@ def test_graphs_are_reused_and_the_oldest_is_dropped():
         tally.tick()
         return x.sum()
 
-    compiled = Compiled(fn)
+    compiled = compile_call(fn)
     for size in [*range(MAX_GRAPHS)] * 2:
         compiled(mx.ones(size))
     assert tally.read() == MAX_GRAPHS
@@ -100,7 +107,7 @@ def test_graphs_are_reused_and_the_oldest_is_dropped():
 
 def test_a_graph_pins_no_old_weight():
     model = checkpoint_inplace(Block())
-    compiled = Compiled(value_and_grad(model, lambda x: model(x).sum()))
+    compiled = compile_call(value_and_grad(model, lambda x: model(x).sum()))
     mx.eval(compiled(mx.ones((2, 8))))
     old = weakref.ref(model.norm.weight)
     gc.disable()

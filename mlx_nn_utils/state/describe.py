@@ -1,0 +1,63 @@
+"""A snapshot in words, to tell the user what differs between two of them."""
+
+from collections.abc import Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import mlx.core as mx
+
+from .entries import Entry
+from .handlers import Slot, as_dict
+from .snapshot import Snapshot
+from .walk import ATOMS
+
+
+def describe(snapshot: Snapshot, names: dict[int, str]) -> dict[str, str]:
+    """Give each plain value, shape and length under a path like ``Trainer.config.rate``.
+
+    Args:
+        snapshot: The state.
+        names: Names for some objects, by their ids.
+    """
+    names, facts = dict(names), {}
+    for entry in snapshot.entries:
+        name = names.get(id(entry.obj), "")
+        for path, value in _members(entry, name):
+            names.setdefault(id(value), path)
+            if isinstance(value, mx.array):
+                facts[path] = f"an array of shape {value.shape} and dtype {value.dtype}"
+            elif type(value) in ATOMS:
+                facts[path] = repr(value)[:40]
+        if isinstance(entry.obj, (list, set)):
+            facts[f"the length of {name}"] = str(len(entry.contents))
+        elif entry.handler.copied and not entry.handler.generator:
+            facts[name] = f"data with the hash {hash(tuple(entry.contents)) % 2**16:04x}"
+    return facts
+
+
+def first_difference(before: dict[str, str], now: dict[str, str]) -> str | None:
+    """Word the first fact that two descriptions both have, and disagree on."""
+    for path, fact in now.items():
+        if before.get(path, fact) != fact:
+            return f"{path} went from {before[path]} to {fact}"
+    return None
+
+
+def _members(entry: Entry, name: str) -> Iterator[tuple[str, Any]]:
+    obj = entry.obj
+    if isinstance(obj, FunctionType):
+        yield from zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
+        yield "", obj.__globals__
+    elif isinstance(obj, MethodType):
+        yield type(obj.__self__).__name__, obj.__self__
+    elif isinstance(obj, Slot):
+        yield f"{type(obj.owner).__name__}.{obj.member.__name__}", entry.contents[0]
+    elif isinstance(obj, (dict, type)):
+        prefix = obj.__name__ if isinstance(obj, type) else name
+        yield from ((name or type(obj).__name__, part) for part in entry.parts)
+        for key, value in as_dict(entry.contents).items():
+            yield f"{prefix}.{key}" if prefix else str(key), value
+    elif isinstance(obj, (list, tuple)):
+        yield from ((f"{name}[{i}]", x) for i, x in enumerate(entry.contents or entry.parts))
+    elif not entry.handler.copied:
+        yield from ((name or type(obj).__name__, x) for x in entry.parts + entry.contents)

@@ -1,0 +1,87 @@
+"""The loss and metrics of a batch, with nothing trained."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import trees
+from .._mlx.limits import BufferCache, within_working_set
+from ..rows import require_count
+from ..state.boundary import opaque
+from .advice import Advice
+from .arguments import require_kinds
+from .compiled import Compiled, Eager
+from .losses import evaluate
+from .passes import BatchPass, added, divided, weighted
+from .replicas import Replicas
+from .transaction import Transaction, interrupt_deferred
+
+_WHO = "[make_eval_step]"
+
+
+class EvalResult(NamedTuple):
+    """What an eval step saw. Results add up by their weights, so ``sum`` takes a whole set's."""
+
+    loss: mx.array
+    """The mean loss."""
+    weight: mx.array
+    """The sum of the weights that the loss gave, or else the number of rows."""
+    metrics: Any
+    """The weighted mean of the loss's metrics; ``{}`` if it has none."""
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, EvalResult):
+            return NotImplemented
+        terms = [weighted([r.loss, r.metrics], float(r.weight)) for r in (self, other)]
+        weight = self.weight + other.weight
+        loss, metrics = divided(added(terms[0], terms[1], _WHO, "batches"), float(weight))
+        mx.eval(loss, metrics)
+        return EvalResult(loss, weight, metrics)
+
+    def __radd__(self, other: Any) -> Any:
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+
+def make_eval_step(
+    model: nn.Module,
+    loss_fn: Callable[..., Any],
+    *,
+    micro_batches: int = 1,
+    averager: Callable[..., Any] | Literal[False] | None = None,
+    compile: bool = True,
+) -> Callable[..., EvalResult]:
+    """Make ``evaluate(*batch, **named_batch)``, which gives the loss and metrics in eval mode.
+
+    It leaves the model, and every other module that the loss reaches, as it found them.
+
+    Args:
+        model: The module to evaluate.
+        loss_fn: As for :func:`make_train_step`.
+        micro_batches: The number of pieces to split the batch into, along its first axis.
+        averager: A :class:`GradientAverager`, whose group is used; or False for this rank's own
+            result. By default the result is that of all ranks.
+        compile: Whether to compile.
+
+    Example:
+        >>> evaluate = make_eval_step(nn.Identity(), lambda m, x: m(x).mean())
+        >>> result = sum(evaluate(x) for x in (mx.zeros(3), mx.ones(1)))
+        >>> result.loss.item(), result.weight.item()
+        (0.25, 4.0)
+    """
+    require_kinds(_WHO, model=model, loss_fn=loss_fn, averager=averager)
+    require_count(micro_batches, f"{_WHO} micro_batches")
+    advice, replicas, cache = Advice(_WHO), Replicas(averager, _WHO), BufferCache()
+    call = (Compiled if compile else Eager)(partial(evaluate, model, loss_fn, _WHO), advice)
+    batch_pass = BatchPass(model, call, micro_batches, replicas, advice, training=False)
+
+    def eval_step(*batch: Any, **named_batch: Any) -> EvalResult:
+        with interrupt_deferred(), within_working_set(), Transaction() as transaction:
+            means, weight = batch_pass((batch, named_batch), transaction)
+            transaction.commit()
+            cache.note_shapes(trees.leaves([batch, named_batch]))
+        return EvalResult(means.loss, mx.array(weight), means.metrics)
+
+    return opaque(eval_step)

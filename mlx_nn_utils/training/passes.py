@@ -1,0 +1,146 @@
+"""One pass over a batch: its means over all micro-batches and ranks."""
+
+import math
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import trees
+from .._mlx.handles import random_key
+from ..precision import float64_safe, is_float, widen, zeros_like
+from ..state.boundary import Opaque
+from ..state.snapshot import Snapshot
+from .advice import Advice
+from .batches import Batch, Piece, split_batch
+from .buffers import Buffers
+from .compiled import Eager
+from .losses import Means, Outcome
+from .replicas import Replicas
+from .transaction import Transaction
+
+
+class BatchPass(Opaque):
+    """Runs a function of a piece over a batch.
+
+    Args:
+        model: The model that the function works on.
+        piece: Gives the :class:`Outcome` of some rows.
+        micro_batches: The most pieces to make.
+        replicas: The other ranks.
+        advice: For the warnings.
+        training: False if the function puts all modules into eval mode.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        piece: Eager,
+        micro_batches: int,
+        replicas: Replicas,
+        advice: Advice,
+        training: bool,
+    ) -> None:
+        self._model, self._piece, self._micro_batches = model, piece, micro_batches
+        self._replicas, self._advice, self._training = replicas, advice, training
+
+    def __call__(self, batch: Batch, transaction: Transaction) -> tuple[Means, float]:
+        """Give the evaluated means and their weight. Modules' changes go into ``transaction``."""
+        buffers = Buffers(self._model, shared=self._replicas.are_several)
+        with self._replicas.together("step" if self._training else "evaluate") as report:
+            pieces = split_batch(batch, self._micro_batches, self._advice.who)
+            means, report.number = self._accumulate(pieces, buffers, transaction)
+            written = buffers.written()
+            self._replicas.prepare_average(report, means, written)
+        means = self._replicas.average(means, written, report.number)
+        # Evaluated together with the norm, the backward pass would hold more activations.
+        mx.eval(means, buffers.state(), random_key())
+        return means, report.total
+
+    def _accumulate(
+        self, pieces: list[Piece], buffers: Buffers, transaction: Transaction
+    ) -> tuple[Means, float]:
+        """Leave the last piece unevaluated, so that averaging can overlap its backward pass."""
+        sums: Any = None
+        weights: list[float] = []
+        for piece in pieces:
+            if weights:
+                mx.eval(sums, buffers.state(), random_key())
+            before = partial(self._before_piece, buffers, transaction)
+            outcome: Outcome = self._piece(piece.batch, before=before)
+            weights.append(self._weight(outcome.weight, piece.rows))
+            may_be_metric = _may_be_metric(outcome) and sum(p.rows for p in pieces) > 1
+            # With a weight of 0, the means are 0 / 0.
+            means = outcome.means if weights[-1] else trees.map_leaves(zeros_like, outcome.means)
+            sums = means if self._micro_batches == 1 else self._added(sums, means, weights[-1])
+            del outcome, means  # Held on to, the piece's gradients would outlive their addition.
+        self._advice.note_weights(weights, may_be_metric)
+        total = sum(weights)
+        return sums if self._micro_batches == 1 else divided(sums, total), total
+
+    def _before_piece(self, buffers: Buffers, transaction: Transaction, reads: Snapshot) -> None:
+        if buffers.modules:
+            return
+        modules = [entry.obj for entry in reads.entries if isinstance(entry.obj, nn.Module)]
+        transaction.protect(partial(reads.restore_within, modules))
+        buffers.note(modules)
+        if self._training:
+            self._advice.check_checkpoints(self._model, reads, modules)
+        if self._micro_batches > 1:
+            self._refuse_batch_norms(modules)
+
+    def _refuse_batch_norms(self, modules: list[nn.Module]) -> None:
+        for module in modules:
+            if isinstance(module, nn.BatchNorm) and (
+                (self._training and module.training) or "running_mean" not in module
+            ):
+                paths = (p or "at the root" for p, m in self._model.named_modules() if m is module)
+                raise ValueError(
+                    f"{self._advice.who} The BatchNorm {next(paths, 'outside the model')} would "
+                    "see micro-batches instead of the batch, which changes the result. Pass "
+                    "micro_batches=1, put it in eval mode, or use GroupNorm or LayerNorm."
+                )
+
+    def _weight(self, given: Any, rows: int) -> float:
+        weight = float(rows if given is None else given)
+        if not 0 <= weight < math.inf:
+            raise ValueError(
+                f"{self._advice.who} loss_fn gave the weight {weight}. The second value must be "
+                "what the loss is a mean over, such as a count of tokens; metrics come third."
+            )
+        return weight
+
+    def _added(self, sums: Any, means: Means, weight: float) -> Any:
+        terms = weighted(means, weight)
+        return terms if sums is None else added(sums, terms, self._advice.who, "micro-batches")
+
+
+def _may_be_metric(outcome: Outcome) -> bool:
+    is_fraction = is_float(outcome.weight) or isinstance(outcome.weight, float)
+    return is_fraction and not outcome.has_metrics
+
+
+def weighted(means: Any, weight: float) -> Any:
+    """Turn a tree of means into sums, in at least float32."""
+    return trees.map_leaves(float64_safe(lambda x: widen(x) * weight), means)
+
+
+def divided(sums: Any, weight: float) -> Any:
+    """Turn a tree of sums into means, which are 0 where there is no weight."""
+    return trees.map_leaves(float64_safe(lambda x: x / (weight or 1)), sums)
+
+
+def added(one: Any, other: Any, who: str, of_what: str) -> Any:
+    """Add two trees of sums, or raise if their metrics do not match."""
+
+    @float64_safe
+    def add(path: str, pair: list[mx.array]) -> mx.array:
+        if pair[0].shape != pair[1].shape:
+            raise ValueError(
+                f"{who} A metric has the shapes {pair[0].shape} and {pair[1].shape} in two "
+                f"{of_what}. Reduce it to a mean over the rows."
+            )
+        return pair[0] + pair[1]
+
+    return trees.zip_map(add, [one, other], f"{who} The metrics of all {of_what}")

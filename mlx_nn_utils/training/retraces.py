@@ -1,0 +1,53 @@
+"""Noticing that a compiled step keeps being traced, and finding out why."""
+
+from collections import deque
+from typing import Any
+
+from ..state.describe import describe, first_difference
+from ..state.snapshot import Snapshot
+from .advice import Advice
+
+# Traces add to a debt and reuses pay it off. New shapes are expected at first, so they count less.
+_NEW_SHAPES, _SAME_SHAPES, _REUSE = 1.0, 4.0, -0.25
+_TOO_MUCH = 32.0
+
+_UNREPEATABLE = (
+    "the call draws from Python's or NumPy's generator, or leaves new objects behind. Draw with "
+    "mx.random, or do that outside the step"
+)
+
+
+class Retraces:
+    """Warns once when traces keep recurring."""
+
+    def __init__(self, advice: Advice) -> None:
+        self._advice = advice
+        self._debt = 0.0
+        self._known: deque[int] = deque(maxlen=256)
+        self._last: dict[str, str] | None = None
+        self._warned = False
+
+    def note_reuse(self) -> None:
+        """Count a call that needed no trace."""
+        self._debt = max(self._debt + _REUSE, 0)
+
+    def note_trace(self, state: Snapshot, arguments: list[Any]) -> None:
+        """Count a trace of ``state``."""
+        digest = hash(tuple(getattr(leaf, "shape", None) for leaf in arguments))
+        self._debt += _SAME_SHAPES if digest in self._known else _NEW_SHAPES
+        self._known.append(digest)
+        if self._warned or self._debt < _TOO_MUCH - _SAME_SHAPES:
+            return
+        before, self._last = self._last, describe(state, {id(arguments): "the batch's leaves"})
+        if before is not None and self._debt >= _TOO_MUCH:
+            self._warned = True
+            change = first_difference(before, self._last)
+            cure = (
+                "Pad batches to a few shapes, hold a changing number in an mx.array, and mark what "
+                "is only logged with mlx_nn_utils.opaque"
+            )
+            self._advice.warn_once(
+                "retraces",
+                "The step is traced again and again, which is slow: "
+                f"{f'{change}. {cure}' if change else _UNREPEATABLE}, or pass compile=False.",
+            )

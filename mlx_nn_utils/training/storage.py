@@ -1,0 +1,143 @@
+"""A folder that holds one save: a JSON file, and the safetensors files that it names.
+
+Note [Replacing a save]
+Arrays go to files with new names. Then one rename replaces the JSON file, and only after that are
+the old arrays removed. So whenever the process dies, the JSON file names a whole save.
+"""
+
+import json
+import os
+import re
+import secrets
+import zlib
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..precision import float64_safe
+
+FORMAT = 1
+INDEX = "saved-run.json"
+
+Arrays = dict[str, mx.array]
+
+_OWN_FILE = re.compile(r"(weights|optimizer)-[0-9a-f]{16}\.safetensors|saved-run-[0-9a-f]{16}\.tmp")
+_BLOCK = 2**24
+
+
+def write(folder: Path, fields: dict[str, Any], arrays: dict[str, Arrays]) -> None:
+    """Replace the save in ``folder`` by ``fields``, and one file for each set of ``arrays``."""
+    token = secrets.token_hex(8)
+    paths = {kind: folder / f"{kind}-{token}.safetensors" for kind in arrays}
+    draft = folder / f"saved-run-{token}.tmp"
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        files = {kind: _write_arrays(paths[kind], named) for kind, named in arrays.items()}
+        draft.write_text(json.dumps({"format": FORMAT, **fields, "files": files}, indent=1))
+        _flush(draft)
+    except BaseException:
+        for path in (*paths.values(), draft):
+            path.unlink(missing_ok=True)
+        raise
+    draft.replace(folder / INDEX)
+    _flush(folder)
+    for path in folder.iterdir():
+        if _OWN_FILE.fullmatch(path.name) and path not in paths.values():
+            path.unlink(missing_ok=True)
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    """Give the JSON file's fields."""
+    path = folder / INDEX
+    if not path.exists():
+        raise FileNotFoundError(f"[load] {folder} holds no saved run: it has no {INDEX}.")
+    try:
+        index: dict[str, Any] = json.loads(path.read_bytes())
+        version = index["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(path, f"is not a saved run's JSON ({error})") from None
+    if version != FORMAT:
+        raise ValueError(
+            f"[load] {path} has format {version!r}, and this release reads {FORMAT}. "
+            "Upgrade mlx_nn_utils."
+        )
+    return index
+
+
+def read_arrays(folder: Path, file: dict[str, Any]) -> Arrays:
+    """Give the evaluated arrays of one entry in the index's ``files``."""
+    path = folder / Path(file["name"]).name
+    if not path.exists():
+        raise damaged(path, "is missing")
+    if (size := path.stat().st_size) != file["bytes"]:
+        raise damaged(path, f"has {size} bytes, but was saved with {file['bytes']}")
+    if _checksum(path) != file["crc32"]:
+        raise damaged(path, "has other bytes than it was saved with")
+    stored: Any = mx.load(str(path))
+    arrays = {name: _restored(stored.get(name), x) for name, x in blank_arrays(file).items()}
+    mx.eval(arrays)
+    return arrays
+
+
+def blank_arrays(file: dict[str, Any]) -> Arrays:
+    """Give unevaluated zeros in place of the arrays of one entry in the index's ``files``."""
+    return {
+        name: mx.zeros(shape, getattr(mx, dtype.replace("bool", "bool_")), stream=mx.Device(mx.cpu))
+        for name, (dtype, shape) in file["arrays"].items()
+    }
+
+
+def damaged(path: Path, symptom: str) -> ValueError:
+    """Explain that a save cannot be used."""
+    return ValueError(f"[load] {path} {symptom}. Load another save, or copy this one again.")
+
+
+def _write_arrays(path: Path, arrays: Arrays) -> dict[str, Any]:
+    stored = {name: _storable(x) for name, x in arrays.items() if x.size}
+    try:
+        mx.save_safetensors(str(path), stored)
+        is_whole = path.stat().st_size > sum(x.nbytes for x in stored.values())
+        is_whole = is_whole and len(mx.load(str(path))) == len(stored)
+    except RuntimeError as error:
+        raise OSError(f"[save] Cannot write {path}. Is the disk full? {error}") from None
+    if not is_whole:
+        raise OSError(f"[save] Cannot write all of {path}. Is the disk full?")
+    _flush(path)
+    return {
+        "name": path.name,
+        "bytes": path.stat().st_size,
+        "crc32": _checksum(path),
+        "arrays": {n: [str(x.dtype).rpartition(".")[2], x.shape] for n, x in arrays.items()},
+    }
+
+
+@float64_safe
+def _storable(array: mx.array) -> mx.array:
+    """MLX's safetensors hold neither float64 nor, in the oldest release, an empty array."""
+    return array.reshape(-1).view(mx.uint32) if array.dtype == mx.float64 else array
+
+
+@float64_safe
+def _restored(stored: mx.array | None, like: mx.array) -> mx.array:
+    if like.size == 0:
+        return like
+    if stored is None:
+        raise KeyError("an array that it names is not in its file")
+    return stored.view(mx.float64).reshape(like.shape) if like.dtype == mx.float64 else stored
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
