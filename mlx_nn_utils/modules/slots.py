@@ -48,6 +48,21 @@ def _collect(owner: Any, prefix: str, slots: dict[str, Slot], seen: set[int]) ->
             _collect(value, f"{prefix}{key}.", slots, seen)
 
 
+def holds_an_array_twice(model: nn.Module) -> bool:
+    """Tell quickly whether two slots may hold one array."""
+    queue: list[Any] = [model]
+    seen: set[int] = set()
+    for node in queue:
+        if isinstance(node, (mx.array, dict, list)) and id(node) in seen:
+            return True
+        seen.add(id(node))
+        if isinstance(node, nn.Module):
+            queue += [value for key, value in dict.items(node) if key[:1] != "_"]
+        elif isinstance(node, (dict, list)):
+            queue += node.values() if isinstance(node, dict) else node
+    return False
+
+
 def is_hidden(owner: Any, key: Any) -> bool:
     """Tell whether an underscore hides an item from ``parameters()``."""
     return isinstance(owner, nn.Module) and key.startswith("_")

@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from .. import trees
 from ..precision import float64_safe
-from .slots import array_slots, slots_for
+from .slots import array_slots, holds_an_array_twice, slots_for
 
 Weights = dict[str, mx.array]
 
@@ -59,6 +59,8 @@ class Ties:
 
     def retie(self) -> None:
         """Tie again what was tied and still has equal values, and note the present ties."""
+        if not self._groups and not holds_an_array_twice(self._model):
+            return
         slots = array_slots(self._model)
         for first, *others in self._groups:
             for name in others:

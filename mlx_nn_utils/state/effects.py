@@ -57,7 +57,7 @@ class Effects:
         for maker in self._makers:
             objects.append(maker(objects, outputs))
         for position, contents in self._writes:
-            state.entries[position].write([objects[i] for i in contents])
+            state.places[position].write([objects[i] for i in contents])
         for position, output in self._moves:
             overwrite(state.arrays[position], outputs[output])
         set_random_key(outputs[self._key])

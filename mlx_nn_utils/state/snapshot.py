@@ -1,7 +1,7 @@
 """A record of the state that a call reads, which can be wound back to."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, count
@@ -24,7 +24,7 @@ class Snapshot(Opaque):
     """Some objects and arrays, and what they held at one moment.
 
     Attributes:
-        entries: The objects other than arrays.
+        places: The objects other than arrays. Their ``contents`` may be empty.
         arrays: The array handles. The first is MLX's random key.
         values: What each handle pointed at.
         unrepeatable: The clocks and sources of entropy that the code may call.
@@ -33,15 +33,16 @@ class Snapshot(Opaque):
 
     def __init__(
         self,
-        entries: list[Entry],
+        places: list[Entry],
         arrays: list[mx.array],
-        unrepeatable: Sequence[str] = (),
-        met: Collection[Any] = (),
+        unrepeatable: Sequence[str],
+        met: Collection[Any],
+        fill: Callable[[], list[Entry]] | None = None,
     ) -> None:
-        self.entries, self.arrays = entries, arrays
+        self.places, self.arrays = places, arrays
         self.unrepeatable, self.met = unrepeatable, met
         self.values = [alias(array) for array in arrays]
-        self._mutable = self._unwatched = [e for e in entries if e.handler.write is not None]
+        self._fill = fill
         self._views: list[Any] = []
         self._first_glance: list[int] = []
 
@@ -49,18 +50,29 @@ class Snapshot(Opaque):
     def of(cls, found: Walk) -> "Snapshot":
         """Record what a walk has just found."""
         snapshot = cls(found.entries, found.arrays, found.unrepeatable, found.met)
-        views = [entry.live_views() for entry in snapshot._mutable]
-        snapshot._unwatched = [
-            e for e, own in zip(snapshot._mutable, views, strict=True) if not own
-        ]
-        snapshot._views = list(chain.from_iterable(views))
+        views = [(entry, entry.live_views()) for entry in snapshot._mutable]
+        snapshot._unwatched = [entry for entry, own in views if not own]
+        snapshot._views = [view for _, own in views for view in own]
         snapshot._first_glance = snapshot._glance()
         return snapshot
 
     @cached_property
+    def entries(self) -> list[Entry]:
+        """The places with their contents. Most steps never ask, so ``fill`` may put them off."""
+        return self._fill() if self._fill else self.places
+
+    @cached_property
+    def _mutable(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.handler.write is not None]
+
+    @cached_property
+    def _unwatched(self) -> list[Entry]:
+        return self._mutable
+
+    @cached_property
     def objects(self) -> list[Any]:
         """The handles, then the entries' objects."""
-        return [*self.arrays, *[entry.obj for entry in self.entries]]
+        return [*self.arrays, *[entry.obj for entry in self.places]]
 
     @cached_property
     def positions(self) -> dict[int, int]:

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Hashable
-from itertools import chain, compress
+from functools import partial
+from itertools import chain, compress, islice, repeat
 from operator import is_
 from typing import Any
 
@@ -39,45 +40,78 @@ class _Outline:
     def __init__(self, snapshot: Snapshot) -> None:
         self.structure = structure_of(snapshot)
         self._unrepeatable, self._met = snapshot.unrepeatable, snapshot.met
-        self._entries = [entry.holding([]) for entry in snapshot.entries]
-        self._setting, held = self._read(snapshot.entries)
+        self._places = [entry.holding([]) for entry in snapshot.entries]
+        self._objects = [entry.obj for entry in snapshot.entries]
+        self._copied = [p for p in self._places if p.handler.copied and not p.handler.generator]
+        # All contents are read into one list: first those with live views, which is far quicker.
+        views = [_whole_views(entry) for entry in snapshot.entries]
+        self._viewed = [i for i, own in enumerate(views) if own]
+        self._views = [view for own in views for view in own]
+        self._read_singly = [
+            i
+            for i, entry in enumerate(snapshot.entries)
+            if not views[i] and not entry.handler.copied
+            if entry.handler.write or entry.contents
+        ]
+        self._lengths = [
+            len(snapshot.entries[i].contents) for i in self._viewed + self._read_singly
+        ]
+        self._setting, held = self._read()
         self._is_array = [isinstance(x, mx.array) for x in held]
         self._is_other = [not is_array for is_array in self._is_array]
         self._others = list(compress(held, self._is_other))
-        replaceable = list(compress(held, self._is_array))
+        self._plan_arrays(snapshot, list(compress(held, self._is_array)))
+
+    def _plan_arrays(self, snapshot: Snapshot, replaceable: list[mx.array]) -> None:
+        """Note which of the places that hold an array give which of the snapshot's."""
         in_parts = {id(part) for entry in snapshot.entries for part in entry.parts}
         only_replaceable = set(map(id, replaceable)) - in_parts
         self._lasting = [x for x in snapshot.arrays[1:] if id(x) not in only_replaceable]
-        places = [snapshot.arrays[0], *self._lasting, *replaceable]
-        self._position_at = [snapshot.positions[id(x)] for x in places]
-        a_place = {position: at for at, position in enumerate(self._position_at)}
-        self._place_of = [a_place[position] for position in range(len(snapshot.arrays))]
+        found = [snapshot.arrays[0], *self._lasting, *replaceable]
+        self._position_of_found = [snapshot.positions.get(id(x), 0) for x in found]
+        finder = {position: i for i, position in reversed([*enumerate(self._position_of_found)])}
+        self._found_at = [finder[position] for position in range(len(snapshot.arrays))]
 
     def filled(self) -> Snapshot | None:
         """Give the snapshot with the present arrays; None if more than they have changed."""
-        entries = [entry.holding(entry.read()) for entry in self._entries]
-        setting, held = self._read(entries)
+        setting, held = self._read()
         if setting != self._setting:
             return None
-        places = [random_key(), *self._lasting, *compress(held, self._is_array)]
-        arrays = [places[at] for at in self._place_of]
+        found = [random_key(), *self._lasting, *compress(held, self._is_array)]
+        arrays = list(map(found.__getitem__, self._found_at))
         is_alike = (
             all(map(is_, compress(held, self._is_other), self._others))
-            and all(isinstance(x, mx.array) for x in arrays)
+            and all(map(isinstance, arrays, repeat(mx.array)))
             and len(set(map(id, arrays))) == len(arrays)
-            and all(map(is_, places, map(arrays.__getitem__, self._position_at)))
+            and all(map(is_, found, map(arrays.__getitem__, self._position_of_found)))
         )
-        return Snapshot(entries, arrays, self._unrepeatable, self._met) if is_alike else None
+        if not is_alike:
+            return None
+        copies = {i: p.read() for i, p in enumerate(self._places) if p.handler.copied}
+        fill = partial(self._entries, held, copies)
+        return Snapshot(self._places, arrays, self._unrepeatable, self._met, fill)
 
-    @staticmethod
-    def _read(entries: list[Entry]) -> tuple[list[Any], list[Any]]:
+    def _read(self) -> tuple[list[Any], list[Any]]:
         """Give what is compared by value, and what is compared by identity."""
-        contents = [entry.contents for entry in entries if not entry.handler.copied]
+        contents = self._views + [self._places[i].read() for i in self._read_singly]
         setting = [
             len(sys.modules),
             marked_ids(),
-            [type(entry.obj) for entry in entries],
+            list(map(type, self._objects)),
             list(map(len, contents)),
-            [e.contents for e in entries if e.handler.copied and not e.handler.generator],
+            [place.read() for place in self._copied],
         ]
         return setting, list(chain.from_iterable(contents))
+
+    def _entries(self, held: list[Any], copies: dict[int, list[Any]]) -> list[Entry]:
+        remaining = iter(held)
+        counts = zip(self._viewed + self._read_singly, self._lengths, strict=True)
+        contents = copies | {i: list(islice(remaining, count)) for i, count in counts}
+        return [place.holding(contents.get(i, [])) for i, place in enumerate(self._places)]
+
+
+def _whole_views(entry: Entry) -> tuple[Any, ...]:
+    """Give the entry's live views if they show its contents and no more, in their order."""
+    views = entry.live_views()
+    in_order = entry.keys is None or entry.names is not None
+    return views if in_order and sum(map(len, views)) == len(entry.contents) else ()

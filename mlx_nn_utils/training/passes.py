@@ -82,7 +82,7 @@ class BatchPass(Opaque):
     def _before_piece(self, buffers: Buffers, transaction: Transaction, reads: Snapshot) -> None:
         if buffers.modules:
             return
-        modules = [entry.obj for entry in reads.entries if isinstance(entry.obj, nn.Module)]
+        modules = [entry.obj for entry in reads.places if isinstance(entry.obj, nn.Module)]
         transaction.protect(partial(reads.restore_within, modules))
         buffers.note(modules)
         if self._training:

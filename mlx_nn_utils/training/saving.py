@@ -23,7 +23,8 @@ from ..state.scope import Scope
 from ..state.snapshot import snapshot_of_call, snapshot_of_data
 from . import storage
 from .norm import sharded_layers
-from .replicas import Replicas, optimizers_in
+from .optimizers import optimizers_in
+from .replicas import Replicas
 from .storage import Arrays
 from .transaction import Transaction
 

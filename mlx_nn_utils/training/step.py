@@ -24,9 +24,10 @@ from .batches import Batch
 from .compiled import Compiled, Eager
 from .losses import Means, differentiate
 from .norm import gradient_norm, sharded_layers
+from .optimizers import optimizer_settings
 from .passes import BatchPass
 from .recomputing import check_policy
-from .replicas import Replicas, optimizer_settings
+from .replicas import Replicas
 from .saving import SavedRuns
 from .transaction import Transaction, interrupt_deferred
 from .update import Update, WholeUpdate

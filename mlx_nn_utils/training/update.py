@@ -17,6 +17,7 @@ from ..state.snapshot import Snapshot, snapshot_of_call
 from .advice import Advice
 from .compiled import Compiled, Eager
 from .norm import in_parts, sum_of_all
+from .optimizers import optimizers_in
 from .transaction import Transaction
 
 _ALWAYS_ROOM = 32 * 2**20
@@ -124,9 +125,13 @@ def _apply(
     optimizer.update(model, trainable.tree_of(scaled))
     model.update(trainable.tree_of(dict(trees.named_leaves(model.trainable_parameters()))))
     groups = [list(group.values()) for group in _updated_arrays(model, optimizer) if group]
+    size = sum(x.nbytes for group in groups for x in group)
+    if all(type(each).__module__.startswith("mlx.") for each in optimizers_in(optimizer)):
+        # Under finite gradients, their state fails without the weight failing only in float16.
+        groups = [[x, *(s for s in state if s.dtype == mx.float16)] for x, *state in groups]
     parts = in_parts([sum(x.size for x in group) for group in groups])
     sums = [sum_of_all([x for i in part for x in groups[i]], lambda x: x) for part in parts]
-    return sums, sum(x.nbytes for group in groups for x in group)
+    return sums, size
 
 
 def _updated_arrays(model: nn.Module, optimizer: Optimizer) -> list[Weights]:
