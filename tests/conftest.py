@@ -1,9 +1,12 @@
+import functools
 import os
 
 import mlx.core as mx
 import pytest
 from kernels import private_kernels
 from scripts import SMOL_LM
+
+from mlx_nn_utils import make_train_step
 
 # On a GPU, products in TF32 would round differently for each shape. MLX reads this at first use.
 os.environ["MLX_ENABLE_TF32"] = "0"
@@ -39,3 +42,8 @@ def two_blocks(tmp_path_factory):
     utils.save_config({**config, "num_hidden_layers": 2}, folder / "config.json")
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(params=[True, False], ids=["compiled", "eager"])
+def make(request):
+    return functools.partial(make_train_step, compile=request.param)

@@ -28,7 +28,7 @@ def on_ranks(size, fn, *args, backend="ring", may_die=False):
         pytest.skip("Open MPI is not installed")
     with tempfile.TemporaryDirectory() as name, ExitStack() as cleanup:
         folder = Path(name)
-        job = (fn.__code__.co_filename, fn.__name__, args, backend)
+        job = (fn.__code__.co_filename, fn.__name__, args, backend, size)
         (folder / "job").write_bytes(pickle.dumps(job))
         log = cleanup.enter_context((folder / "log").open("w"))
         processes = []
@@ -64,11 +64,11 @@ def error_of(fn, *args, **kwargs):
 
 def main(folder):
     faulthandler.dump_traceback_later(TIME_LIMIT, exit=True)
-    path, name, args, backend = pickle.loads((folder / "job").read_bytes())
+    path, name, args, backend, size = pickle.loads((folder / "job").read_bytes())
     spec = importlib.util.spec_from_file_location("rank_test", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    group = mx.distributed.init(strict=True, backend=backend)
+    group = mx.distributed.init(strict=size > 1, backend=backend)
     with private_kernels():
         result = getattr(module, name)(group, *args)
         result = tree_map(lambda x: as_numpy(x) if isinstance(x, mx.array) else x, result)

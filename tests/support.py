@@ -1,14 +1,16 @@
 """Comparisons and small models that several test files use."""
 
+import functools
 import io
 import itertools
 import re
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx.optimizers as optim
 import numpy as np
 from mlx.optimizers import clip_grad_norm
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 
 def as_numpy(value):
@@ -137,3 +139,35 @@ def update_by_hand(model, loss_fn, optimizer, *batch, limit=float("inf")):
     optimizer.update(model, gradients)
     mx.eval(model.state, optimizer.state)
     return loss, weight.astype(mx.float32), norm, metrics, False
+
+
+def frozen_copy(*trees):
+    return tree_map(np.array, trees)
+
+
+def scalar_model(**values):
+    model = nn.Module()
+    for name, value in values.items():
+        model[name] = value
+    return model
+
+
+SCHEDULE = optim.join_schedules(
+    [optim.linear_schedule(0, 0.01, 2), optim.cosine_decay(0.01, 9)], [2]
+)
+OPTIMIZERS = {
+    **{
+        name: functools.partial(cls, learning_rate=SCHEDULE)
+        for name, cls in vars(optim).items()
+        if isinstance(cls, type)
+        and issubclass(cls, optim.Optimizer)
+        and cls not in (optim.Optimizer, optim.MultiOptimizer)
+    },
+    "MultiOptimizer": lambda: optim.MultiOptimizer(
+        [
+            optim.Adam(optim.exponential_decay(0.01, 0.9)),
+            optim.SGD(optim.step_decay(0.1, 0.5, 2), 0.9),
+        ],
+        [lambda _, w: w.ndim == 2],
+    ),
+}

@@ -12,7 +12,11 @@ import mlx.core as mx
 
 _T = TypeVar("_T")
 
-_TRUSTED_PACKAGES = frozenset({"mlx", "mlx_nn_utils", "numpy", "tqdm"})
+_TRUSTED_PACKAGES = frozenset(
+    {"mlx", "mlx_nn_utils", "numpy"}
+    # Tools whose code gets into the user's, as pytest's does with each assert.
+    | {"IPython", "_pytest", "ipykernel", "pluggy", "pytest", "tqdm"}
+)
 
 _marked: dict[int, Any] = {id(obj): obj for obj in (sys.modules, mx.random.state)}
 
@@ -54,7 +58,7 @@ def marked_ids() -> set[int]:
 
 @lru_cache(maxsize=4096)
 def is_trusted(module_name: str | None) -> bool:
-    """Tell whether a Python module is MLX, NumPy, this library or the standard one.
+    """Tell whether a Python module is MLX, NumPy, this library, the standard one or a tool.
 
     Their globals and class attributes hold nothing that changes a result, and following them
     would visit most of the interpreter. All other code is followed, wherever it is installed.

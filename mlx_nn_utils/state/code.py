@@ -34,10 +34,12 @@ class Uses(NamedTuple):
     """The attributes that it names on objects other than its globals and cells."""
     imports: tuple[str, ...]
     """The modules that it imports, with leading dots if relative."""
+    constructs: bool
+    """It may call the class of an object, as in ``type(self)(...)``."""
     reflects: bool
     """It reads attributes that it does not name."""
-    reads_frame: bool
-    """It reads variables that it does not name."""
+    reads_globals: bool
+    """It reads globals that it does not name."""
     unrepeatable: tuple[str, ...]
     """Its calls that give something new each time."""
 
@@ -45,6 +47,7 @@ class Uses(NamedTuple):
 # Each instruction becomes one letter, so that a path is a regular expression. A lower-case letter
 # loads and its capital stores: g a global, v a variable, a an attribute, i an item. c is a
 # constant, d and e copy the top one and two of the stack, and a digit is a call's argument count.
+# The rest: n names an attribute, m imports, r reflects, and = tests for equality.
 _LETTERS = {
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "g"),
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "G"),
@@ -60,14 +63,20 @@ _LETTERS = {
     "DUP_TOP_TWO": "e",
     "IMPORT_NAME": "m",
     "MATCH_CLASS": "r",
+    "CONTAINS_OP": "=",
 }
 _IGNORED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME"})
 _CALLS = frozenset({"CALL", "CALL_FUNCTION", "CALL_METHOD"})
 _STEP = re.compile(r"(?P<get>ac(?:1|[cgv]2))|(?P<attribute>d?a|A)|(?P<item>ce*i|cI)")
 _NAMED_ACCESS = re.compile(r"c(?:2|[cgv]3)")
 
+CONSTRUCTORS = ("__init__", "__new__")
+EQUALITY = ("__eq__", "__ne__")
+
+_SEARCHES = frozenset({"count", "index", "remove"})
 _ACCESSORS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
-_FRAME_READERS = frozenset({"globals", "locals", "eval", "exec"})
+_GLOBALS_READERS = frozenset({"globals", "eval", "exec"})
+_LOCALS_READERS = frozenset({"locals", "eval", "exec"})
 _IMPORTERS = frozenset({"import_module", "__import__", "modules"})
 _NEW_EACH_TIME = frozenset(
     {"default_rng", "RandomState", "SeedSequence", "Random", "now", "utcnow", "today"}
@@ -83,10 +92,10 @@ def uses_of(code: CodeType) -> Uses:
     global_paths += [path for uses in inner for path in uses.global_paths]
     variable_paths += [path for uses in inner for path in uses.cell_paths]
     first = code.co_varnames[0] if code.co_argcount else None
-    reads_frame = own.reads_frame() or any(uses.reads_frame for uses in inner)
-    if reads_frame:
+    reads_locals = own.loads(_LOCALS_READERS) or bool(own.bare_calls(frozenset({"vars"})))
+    if reads_locals:
         variable_paths += [(name, ()) for name in code.co_freevars]
-    if first and (reads_frame or "super" in code.co_names):
+    if first and (reads_locals or "super" in code.co_names):
         variable_paths.append((first, ()))
     for root, steps in variable_paths:
         if root not in code.co_freevars:
@@ -96,17 +105,23 @@ def uses_of(code: CodeType) -> Uses:
         _unique(global_paths),
         _unique([path for path in variable_paths if path[0] in cells]),
         _unique([steps for root, steps in variable_paths if root == first]),
-        _unique(names, *(uses.names for uses in inner)),
+        _unique(_less_constructors(names), own.comparisons(), *(uses.names for uses in inner)),
         _unique(own.imports(), *(uses.imports for uses in inner)),
+        own.constructs() or any(uses.constructs for uses in inner),
         "r" in own.letters or "__dict__" in code.co_names or any(uses.reflects for uses in inner),
-        reads_frame,
+        own.loads(_GLOBALS_READERS) or any(uses.reads_globals for uses in inner),
         _unique(own.bare_calls(_NEW_EACH_TIME), *(uses.unrepeatable for uses in inner)),
     )
 
 
 def attribute_names(steps: Steps) -> list[str]:
     """List the attributes that ``steps`` may name."""
-    return [step if isinstance(step, str) else "get" for step in steps]
+    return _less_constructors([step if isinstance(step, str) else "get" for step in steps])
+
+
+def _less_constructors(names: list[str]) -> list[str]:
+    """``super().__init__()`` does not mean that every object's constructor may run."""
+    return [name for name in names if name not in CONSTRUCTORS]
 
 
 def _unique(*groups: Any) -> tuple[Any, ...]:
@@ -146,10 +161,20 @@ class _Bytecode:
             found += [constant for constant in self._code.co_consts if isinstance(constant, str)]
         return found
 
-    def reads_frame(self) -> bool:
-        """Tell whether the code asks for its variables as a dict, or runs text."""
-        loaded = {self._values[at] for at in self._find("g")}
-        return bool(loaded & _FRAME_READERS or self.bare_calls(frozenset({"vars"})))
+    def comparisons(self) -> tuple[str, ...]:
+        """Name the methods for equality, if the code may compare one object with another."""
+        compares = re.search("[^c]=", self.letters) or _SEARCHES & set(self._code.co_names)
+        return EQUALITY if compares else ()
+
+    def constructs(self) -> bool:
+        """Tell whether the code takes an object's class for more than one of its attributes."""
+        taken = [at for at in self._find("g(?![gv]a*1a)") if self._values[at] == "type"]
+        taken += [at for at in self._find("a(?!a)") if self._values[at] == "__class__"]
+        return bool(taken) and self._code.co_name not in EQUALITY
+
+    def loads(self, names: frozenset[str]) -> bool:
+        """Tell whether the code loads one of these globals or builtins."""
+        return any(self._values[at] in names for at in self._find("g"))
 
     def bare_calls(self, names: frozenset[str]) -> list[str]:
         """List which of ``names`` are called without arguments."""
@@ -195,6 +220,8 @@ def _tokens(code: CodeType, instruction: dis.Instruction) -> Iterator[tuple[str,
             yield "." if is_cell else "v" if action == "LOAD" else "V", variable
     elif name in _CALLS:
         yield str(min(value, 9)), None
+    elif name == "COMPARE_OP" and value in ("==", "!="):
+        yield "=", None
     elif name == "COPY":
         yield {1: "d", 2: "e"}.get(value, "."), None
     elif name == "BINARY_OP" and instruction.argrepr == "[]":

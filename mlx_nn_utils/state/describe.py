@@ -1,5 +1,6 @@
 """A snapshot in words, to tell the user what differs between two of them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -11,35 +12,40 @@ from .handlers import Slot, as_dict
 from .snapshot import Snapshot
 from .walk import ATOMS
 
+Facts = dict[str, list[str]]
+"""What stands at each path. Two objects may go by one name."""
 
-def describe(snapshot: Snapshot, names: dict[int, str]) -> dict[str, str]:
+
+def describe(snapshot: Snapshot, names: dict[int, str]) -> Facts:
     """Give each plain value, shape and length under a path like ``Trainer.config.rate``.
 
     Args:
         snapshot: The state.
         names: Names for some objects, by their ids.
     """
-    names, facts = dict(names), {}
+    names = dict(names)
+    facts: Facts = defaultdict(list)
     for entry in snapshot.entries:
         name = names.get(id(entry.obj), "")
         for path, value in _members(entry, name):
             names.setdefault(id(value), path)
             if isinstance(value, mx.array):
-                facts[path] = f"an array of shape {value.shape} and dtype {value.dtype}"
+                facts[path].append(f"an array of shape {value.shape} and dtype {value.dtype}")
             elif type(value) in ATOMS:
-                facts[path] = repr(value)[:40]
+                facts[path].append(repr(value)[:40])
         if isinstance(entry.obj, (list, set)):
-            facts[f"the length of {name}"] = str(len(entry.contents))
+            facts[f"the length of {name}"].append(str(len(entry.contents)))
         elif entry.handler.copied and not entry.handler.generator:
-            facts[name] = f"data with the hash {hash(tuple(entry.contents)) % 2**16:04x}"
+            facts[name].append(f"data with the hash {hash(tuple(entry.contents)) % 2**16:04x}")
     return facts
 
 
-def first_difference(before: dict[str, str], now: dict[str, str]) -> str | None:
+def first_difference(before: Facts, now: Facts) -> str | None:
     """Word the first fact that two descriptions both have, and disagree on."""
-    for path, fact in now.items():
-        if before.get(path, fact) != fact:
-            return f"{path} went from {before[path]} to {fact}"
+    for path, facts in now.items():
+        for old, new in zip(before.get(path, ()), facts, strict=False):
+            if old != new:
+                return f"{path} went from {old} to {new}"
     return None
 
 

@@ -28,7 +28,7 @@ from typing import Any
 import mlx.core as mx
 
 from .boundary import is_dunder, is_trusted, names_used_by
-from .code import Key, Steps, Uses, attribute_names, uses_of
+from .code import CONSTRUCTORS, EQUALITY, Key, Steps, Uses, attribute_names, uses_of
 from .entries import Entry, Names
 from .handlers import DICT, MISSING, Layout, Slot, layout_of
 from .walk import ATOMS, FIXED, FUNCTION, Walk
@@ -53,8 +53,10 @@ _UNREPEATABLE = {
     )
     for name in names
 }
-_CONSTRUCTORS = ("__init__", "__new__")
-_NEVER_CALLED = frozenset({"__init_subclass__", "__del__", "__annotate__", "__annotate_func__"})
+# A dataclass's repr and equality name all its fields. A repr is taken to change no result.
+_NOT_IMPLICIT = frozenset(
+    {*CONSTRUCTORS, *EQUALITY, "__repr__", "__del__", "__init_subclass__", "__annotate_func__"}
+)
 
 
 class Scope(Walk):
@@ -95,7 +97,7 @@ class Scope(Walk):
         elif not is_trusted(owner.__module__) and not isinstance(owner, EnumMeta):
             followed = [base for base in owner.__mro__ if not is_trusted(base.__module__)]
             trusted = [names_used_by(base) for base in owner.__mro__ if base not in followed]
-            self._open_classes(followed, frozenset(_CONSTRUCTORS).union(*trusted))
+            self._open_classes(followed, frozenset(CONSTRUCTORS).union(*trusted))
 
     def _visit_method(self, method: MethodType) -> None:
         parts = [method.__func__, method.__self__]
@@ -124,9 +126,11 @@ class Scope(Walk):
     def _follow_rare_uses(self, fn: FunctionType, uses: Uses) -> None:
         for name in uses.imports:
             self._queue += _imported(name, fn.__globals__)
-        if uses.reads_frame:
+        if uses.constructs:
+            self._learn(CONSTRUCTORS)
+        if uses.reads_globals:
             self._open_module(fn.__globals__)
-        if uses.reflects or uses.reads_frame:
+        if uses.reflects or uses.reads_globals:
             self._reflect()
         self.unrepeatable += [f"{name}() in {fn.__qualname__}" for name in uses.unrepeatable]
 
@@ -140,8 +144,6 @@ class Scope(Walk):
             self.met.append(obj)
         elif obj is os.getenv:
             self._queue.append(os.environ)
-        elif obj is type:  # Any escaped object's class may be called.
-            self._learn(_CONSTRUCTORS)
 
     # Attributes by name.
 
@@ -182,8 +184,6 @@ class Scope(Walk):
                 self._names.add(name)
                 self._queue += self._unnamed.pop(name, ())
                 self._queue += self._unnamed_trusted.pop(name, ())
-                if name == "__class__":
-                    self._learn(_CONSTRUCTORS)
 
     def _reflect(self) -> None:
         self._names.all_public = True
@@ -310,7 +310,7 @@ def _implicit_methods(cls: type) -> tuple[str, ...]:
         name
         for name, value in vars(cls).items()
         if is_dunder(name) and (callable(value) or isinstance(value, (classmethod, property)))
-        if name not in _CONSTRUCTORS and name not in _NEVER_CALLED
+        if name not in _NOT_IMPLICIT
     )
 
 

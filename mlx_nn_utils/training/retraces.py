@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from ..state.describe import describe, first_difference
+from ..state.describe import Facts, describe, first_difference
 from ..state.snapshot import Snapshot
 from .advice import Advice
 
@@ -24,7 +24,7 @@ class Retraces:
         self._advice = advice
         self._debt = 0.0
         self._known: deque[int] = deque(maxlen=256)
-        self._last: dict[str, str] | None = None
+        self._last: Facts | None = None
         self._warned = False
 
     def note_reuse(self) -> None:

@@ -159,6 +159,8 @@ def _is_finite(array: mx.array) -> bool:
 
 
 def _are_finite(sums: list[mx.array]) -> bool:
+    for total in sums:  # One at a time, so that each part's new values are freed before the next.
+        mx.eval(total)
     return all(math.isfinite(float(total)) for total in sums)
 
 

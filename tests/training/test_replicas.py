@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,9 +12,22 @@ from mlx.optimizers import SGD
 from mlx.utils import tree_map
 from packaging.version import Version
 from ranks import error_of, on_ranks
-from support import Block, TokenModel, assert_close, token_batch, token_loss, update_by_hand
+from support import (
+    Block,
+    TokenModel,
+    assert_close,
+    frozen_copy,
+    scalar_model,
+    token_batch,
+    token_loss,
+    update_by_hand,
+)
 
-from mlx_nn_utils import GradientAverager, make_train_step, policies
+from mlx_nn_utils import GradientAverager, make_eval_step, make_train_step, policies
+
+notices_a_lost_peer = pytest.mark.skipif(
+    Version(mx.__version__) < Version("0.32.1"), reason="this MLX waits for a lost peer forever"
+)
 
 
 def build(seed=0, loss=token_loss, **options):
@@ -106,9 +120,7 @@ def losing_a_rank(group, when):
     return error_of(step, *token_batch(5)), [model.parameters(), optimizer.state], before
 
 
-@pytest.mark.skipif(
-    Version(mx.__version__) < Version("0.32.1"), reason="this MLX waits for a lost peer forever"
-)
+@notices_a_lost_peer
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("when", ["between steps", "among the gradients"])
 def test_survivors_of_a_killed_rank_get_an_error_and_keep_their_weights(size, when):
@@ -148,3 +160,101 @@ def test_sharded_layers_need_averager_false_and_have_one_norm():
     for results, error in on_ranks(2, tensor_parallel):
         assert "Pass averager=False" in error
         assert_close(results, tensor_parallel()[0])
+
+
+class Tracking(nn.Module):
+    """Keeps a running mean and a count of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.w, self.mean, self.count = mx.array(1.0), mx.array(0.0), mx.array(2**40 + 1)
+        self.freeze(keys=["mean", "count"])
+
+    def __call__(self, x):
+        self.mean = 0.25 * self.mean + 0.75 * x.mean()
+        self.count += (x > 1).sum()
+        return self.w * x
+
+
+def own_buffers(group):
+    model, outside = Tracking(), nn.BatchNorm(1)
+    step = make_train_step(model, lambda m, x: m(x).mean() + outside(x).sum(), SGD(0.1))
+    step(mx.full((2, 1), 1.0 + group.rank()))
+    return model.mean, model.count, outside.running_mean
+
+
+def test_buffers_that_the_loss_writes_are_the_same_on_all_ranks():
+    for result in on_ranks(2, own_buffers):
+        assert_close(result, (1.125, np.array(2**40 + 1), np.array([0.15])))
+
+
+def disagreements(group, folder):
+    odd, report, x = group.rank() == 1, {}, mx.ones(2)
+
+    def loss(model, x, names=("a", "b")):
+        return model.w * x.mean(), None, {name: mx.array(ord(name)) for name in names}
+
+    model, optimizer = scalar_model(w=mx.array(1.0)), SGD(0.5, momentum=0.5)
+    step = make_train_step(model, loss, optimizer, micro_batches=2, compile=False)
+    evaluate = make_eval_step(model, loss, compile=False)
+    step(x)
+    report["before"] = frozen_copy(model.parameters(), optimizer.state)
+    optimizer.learning_rate = 0.25 if odd else 0.5
+    report["rate"] = error_of(step, x)
+    optimizer.learning_rate, optimizer.momentum = 0.5, 0.25 if odd else 0.5
+    report["momentum"] = error_of(step, x)
+    optimizer.momentum = 0.5
+    report["metrics"] = error_of(step, x, names="ac" if odd else "ab")
+    report["evaluates"] = error_of(evaluate if odd else step, x)
+    report["saves"] = error_of(step.save, folder) if odd else error_of(step, x)
+    report["no save"] = error_of(step.load, folder)
+    report["bad batch"] = error_of(step, [x, mx.ones(3)] if odd else x)
+    report["after"] = frozen_copy(model.parameters(), optimizer.state)
+    report["order"] = step(x[:1] if odd else x, names="ba" if odd else "ab").metrics
+    report["evaluated"] = tuple(evaluate(mx.full(3 if odd else 1, 4.0 * odd)))[:2], model.w
+    return report
+
+
+def test_ranks_that_come_to_differ_all_raise_and_can_go_on(tmp_path):
+    reports = on_ranks(2, disagreements, tmp_path)
+    for report in reports:
+        assert "SGD's learning_rate is 0.5 on rank 0 and 0.25 on rank 1" in report["rate"]
+        assert "SGD's momentum is 0.5 on rank 0" in report["momentum"]
+        assert "the metric b is float32 () on rank 0 and missing on rank 1" in report["metrics"]
+        assert "rank 0 begins a train step while rank 1 calls an eval step" in report["evaluates"]
+        assert "while rank 1 calls save" in report["saves"]
+        assert report["no save"].startswith("FileNotFoundError")
+        assert "Error" in report["bad batch"]
+        assert_close(report["after"], report["before"], 0)
+        assert_close(report["order"], {"a": 97.0, "b": 98.0})
+        assert_close(report["evaluated"], ((-0.75, 4.0), -0.25))
+
+
+def interrupted(group):
+    def loss(model):
+        if group.rank() == 1:
+            signal.raise_signal(signal.SIGINT)
+        return model.w
+
+    model = scalar_model(w=mx.array(1.0))
+    step = make_train_step(model, loss, SGD(0.25), compile=False)
+    for _ in range(2):
+        with suppress(KeyboardInterrupt):
+            step()
+    return model.w
+
+
+def test_a_rank_that_catches_an_interrupt_stays_in_step():
+    assert on_ranks(2, interrupted) == [0.5, 0.5]
+
+
+def leaving_early(group):
+    _, _, step = build(compile=False)
+    return [error_of(step, *token_batch(i)) for i in range(1 if group.rank() else 2)]
+
+
+@notices_a_lost_peer
+def test_a_rank_that_leaves_the_loop_early_is_noticed():
+    stayed, left = on_ranks(2, leaving_early)
+    assert stayed[:1] == left == ["no error"]
+    assert stayed[1].startswith("RuntimeError")

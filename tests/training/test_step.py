@@ -1,5 +1,3 @@
-import functools
-
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
@@ -7,12 +5,15 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 from support import (
+    OPTIMIZERS,
     Block,
     Tally,
     TokenModel,
     assert_close,
     assert_unchanged_by,
     counted_block,
+    frozen_copy,
+    scalar_model,
     token_batch,
     token_loss,
     update_by_hand,
@@ -21,49 +22,12 @@ from support import (
 from mlx_nn_utils import make_train_step, policies
 
 
-@pytest.fixture(params=[True, False], ids=["compiled", "eager"])
-def make(request):
-    return functools.partial(make_train_step, compile=request.param)
-
-
 def by_hand(model, loss_fn, optimizer, max_grad_norm=float("inf"), **_):
     def step(*batch):
         optimizer.init(model.trainable_parameters())
         return update_by_hand(model, loss_fn, optimizer, *batch, limit=max_grad_norm)
 
     return step
-
-
-def frozen_copy(*trees):
-    return tree_map(np.array, trees)
-
-
-def scalar_model(**values):
-    model = nn.Module()
-    for name, value in values.items():
-        model[name] = value
-    return model
-
-
-SCHEDULE = optim.join_schedules(
-    [optim.linear_schedule(0, 0.01, 2), optim.cosine_decay(0.01, 9)], [2]
-)
-OPTIMIZERS = {
-    **{
-        name: functools.partial(cls, learning_rate=SCHEDULE)
-        for name, cls in vars(optim).items()
-        if isinstance(cls, type)
-        and issubclass(cls, optim.Optimizer)
-        and cls not in (optim.Optimizer, optim.MultiOptimizer)
-    },
-    "MultiOptimizer": lambda: optim.MultiOptimizer(
-        [
-            optim.Adam(optim.exponential_decay(0.01, 0.9)),
-            optim.SGD(optim.step_decay(0.1, 0.5, 2), 0.9),
-        ],
-        [lambda _, w: w.ndim == 2],
-    ),
-}
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
