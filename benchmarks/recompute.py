@@ -58,4 +58,4 @@ def run(rounds: int) -> Iterator[Figure]:
     traces["stock"] = partial(trace, _step(stock_checkpoint, 200, tiny))
     result = race("Tracing", traces, rounds, tolerance=None)
     yield result.figure("time", "200 layers", "20 layers", 13)
-    yield result.figure("time", "200 layers", "stock")
+    yield result.figure("time", "200 layers", "stock", 2.5)

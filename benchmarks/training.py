@@ -23,7 +23,11 @@ def run(rounds: int) -> Iterator[Figure]:
 
     x = normal(1, 2, 128)
     result = race("Step on 2 tokens", {"by hand": _by_hand(x), "make_train_step": _ours(x)}, 20)
-    yield result.figure("time", "make_train_step", "by hand")
+    yield result.figure("time", "make_train_step", "by hand", 1.3)
+    steps = {"a bare trainer": _of_trainer(x, 0), "one with 30,000 records": _of_trainer(x, 30_000)}
+    yield race("Step on 2 tokens", steps, 20).figure(
+        "time", "one with 30,000 records", "a bare trainer", 1.5
+    )
 
     batch = normal(32, 128, 128)
     pieces = {"the whole batch": _ours(batch), "8 micro-batches": _ours(batch, 8)}
@@ -51,6 +55,19 @@ def _twice_warm(step: Callable[[], Any]) -> Callable[[], Any]:
 
 def _ours(x: mx.array, micro_batches: int = 1) -> Callable[[], Any]:
     step = make_train_step(_model(), _loss, Adam(1e-4), micro_batches=micro_batches)
+    return _twice_warm(lambda: step(x).loss)
+
+
+class _Trainer:
+    def __init__(self, records: int) -> None:
+        self.scale, self.data = 1.0, [{"id": i} for i in range(records)]
+
+    def loss(self, model: Any, x: mx.array) -> mx.array:
+        return self.scale * _loss(model, x)
+
+
+def _of_trainer(x: mx.array, records: int) -> Callable[[], Any]:
+    step = make_train_step(_model(), _Trainer(records).loss, Adam(1e-4))
     return _twice_warm(lambda: step(x).loss)
 
 

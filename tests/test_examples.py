@@ -1,10 +1,15 @@
 import codecs
+import os
 import re
 import runpy
+import signal
+import subprocess
+import sys
 
 import mlx.core as mx
 import pytest
 from scripts import ROOT, run
+from support import assert_close
 
 EXAMPLES, TEXT = ROOT / "examples", ROOT / "LICENSE"
 
@@ -25,6 +30,23 @@ def test_train_lm(ranks, tmp_path):
     first, last = losses(output)
     assert last < 0.7 * first
     assert "20/20" in output
+    assert "After 20 steps, the validation loss is" in output
+
+
+def test_train_lm_saves_on_ctrl_c_and_resumes_to_the_same_bits(tmp_path):
+    script = [EXAMPLES / "train_lm.py", TEXT, "--steps", 40, "--validate-every", 2]
+    run(*script, "--folder", "whole", cwd=tmp_path)
+    command = [sys.executable, "-u", *map(str, script)]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE
+    ) as process:
+        assert process.stdout.readline().startswith(b"After 2 steps")
+        process.send_signal(signal.SIGINT)
+        assert b"Go on with --resume." in process.communicate(timeout=120)[0]
+    assert "Saved step 40" in run(*script, "--resume", cwd=tmp_path)
+    whole, resumed = (next(tmp_path.glob(f"{name}/weights-*")) for name in ("whole", "saved-run"))
+    assert_close(mx.load(str(resumed)), mx.load(str(whole)), 0)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
