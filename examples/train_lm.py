@@ -53,7 +53,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=count, default=16, help="the rows on each rank")
     parser.add_argument("--micro-batches", type=count, default=2)
     parser.add_argument("--validate-every", type=count, default=50, metavar="STEPS")
-    parser.add_argument("--folder", type=Path, default=Path("saved-run"), help="where to save")
+    parser.add_argument(
+        "--folder", type=Path, default=Path("saved-run"), help="its save is replaced"
+    )
     parser.add_argument("--resume", action="store_true", help="go on from the save in --folder")
     return parser.parse_args()
 

@@ -43,6 +43,7 @@ def test_the_drawing_labels_each_peak(tmp_path):
     assert [drawing.count(f">{peak:,}<") for peak in peaks.values()] == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_the_command_names_the_machine_and_reports_a_group():
     output = run("-m", "benchmarks", "recompute", "--rounds", 1, cwd=ROOT)
     assert "BLAS on the CPU: " in output

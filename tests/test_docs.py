@@ -23,14 +23,17 @@ def run_code(code, folder, ranks=1):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p) and p != "fine-tuning.md"])
+@pytest.mark.slow
 def test_code_runs(page, tmp_path):
     assert run_code(code_of(page), tmp_path) == 1
 
 
+@pytest.mark.slow
 def test_the_distributed_page_runs_on_two_ranks(tmp_path):
     assert run_code(code_of("distributed.md"), tmp_path, ranks=2) == 2
 
 
+@pytest.mark.slow
 def test_the_recipe_ends_on_the_adapters_of_plain_mlx_lm(two_blocks, tmp_path):
     recipe = "import mlx.core as mx\nmx.random.seed(0)\n" + code_of("fine-tuning.md")
     recipe = recipe.replace(SMOL_LM, str(two_blocks))

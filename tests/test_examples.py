@@ -11,6 +11,8 @@ import pytest
 from scripts import ROOT, run
 from support import assert_close
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES, TEXT = ROOT / "examples", ROOT / "LICENSE"
 
 

@@ -1,6 +1,5 @@
 """What a call did to a snapshot's state, in a form that can be done again to a like state."""
 
-import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,7 +38,7 @@ class Effects:
             if entry.handler.generator:
                 self.repeatable = False
             elif entry.handler is CACHE:  # Its new results stay, and get their real arrays.
-                self.add(reader.in_place(entry.obj, gc.get_referents(entry.obj)))
+                self.add(reader.in_place(entry.obj, CACHE.parts(entry.obj)))
                 self.repeatable = False
             else:
                 position = before.positions[id(entry.obj)] - len(before.arrays)

@@ -94,3 +94,8 @@ class Entry:
         for key, value in wanted.items():
             if key not in present or present[key] is not value:
                 put(self.obj, key, value)
+
+
+def modules_among(entries: list[Entry]) -> list[nn.Module]:
+    """List the modules. ``isinstance`` would take a proxy for one too."""
+    return [entry.obj for entry in entries if issubclass(type(entry.obj), nn.Module)]

@@ -1,5 +1,6 @@
 """How to look inside each kind of Python object, and how to write its contents back."""
 
+import array
 import enum
 import gc
 import numbers
@@ -34,7 +35,7 @@ _LIVE_PACKAGES = frozenset(
 )
 _VALUE_PACKAGES = frozenset({"pathlib", "typing"})
 _INTERCEPTORS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
-_CLOSED_TYPES = (Opaque, str, bytes, numbers.Number, enum.Enum)
+_VALUE_TYPES = (str, bytes, numbers.Number, enum.Enum)
 
 
 def _nothing(_: Any) -> list[Any]:
@@ -149,18 +150,43 @@ def _write_ndarray(array: Any, contents: list[Any]) -> None:
     array.flat = sys.modules["numpy"].frombuffer(contents[2], array.dtype)
 
 
+def _cached(fn: Any) -> list[Any]:
+    """List what an ``lru_cache`` holds, in an order that its hits do not change."""
+    held = [x for x in gc.get_referents(fn) if x is not vars(fn) and x is not fn.__wrapped__]
+    table = next(x for x in reversed(held) if type(x) is dict)
+    if fn.cache_info().maxsize is None:
+        return list(table.values())
+    return sorted((x for x in held if x is not table), key=id)
+
+
+def _value(base: Any, obj: Any) -> list[Any]:
+    return list(base.__getnewargs__(obj))
+
+
+def _behind_proxy(proxy: Any) -> list[Any]:
+    try:
+        return [proxy.__repr__.__self__]
+    except (AttributeError, ReferenceError):
+        return []
+
+
+def _write_array(obj: Any, contents: list[Any]) -> None:
+    obj[:] = array.array(obj.typecode, contents[0])
+
+
 def _transformed_parts(fn: Any) -> list[Any]:
     return [part for part in gc.get_referents(fn) if not isinstance(part, type)]
 
 
 DICT = TypeHandler(lambda obj: [*obj, *obj.values()], _write_dict)
 CACHE = TypeHandler(
-    lambda fn: [(info := fn.cache_info()).misses, info.currsize],
+    lambda fn: [fn.cache_info().misses, *map(id, _cached(fn))],
     lambda fn, contents: None,
-    lambda fn: [fn.__wrapped__],
+    lambda fn: [fn.__wrapped__, *_cached(fn)],
     copied=True,
 )
 """An ``lru_cache``, whose filling can be noticed but not undone."""
+_DICT_VIEWS: tuple[Any, ...] = ({}.keys(), {}.values(), {}.items())
 _NDARRAY = TypeHandler(lambda a: [a.shape, a.dtype.str, a.tobytes()], _write_ndarray, copied=True)
 _PLAIN: dict[type, TypeHandler] = {
     types.CellType: TypeHandler(_read_cell, _write_cell),
@@ -169,7 +195,9 @@ _PLAIN: dict[type, TypeHandler] = {
     types.BuiltinMethodType: _attributes("__qualname__", "__self__"),
     types.MethodWrapperType: _attributes("__qualname__", "__self__"),
     types.MappingProxyType: TypeHandler(parts=gc.get_referents),
-    weakref.ref: TypeHandler(parts=lambda ref: [ref()]),
+    **dict.fromkeys(weakref.ProxyTypes, TypeHandler(parts=_behind_proxy)),
+    **{type(v): TypeHandler(parts=gc.get_referents) for v in _DICT_VIEWS},
+    array.array: TypeHandler(lambda obj: [obj.tobytes()], _write_array, copied=True),
     slice: _attributes("start", "stop", "step"),
     staticmethod: _attributes("__func__"),
     classmethod: _attributes("__func__"),
@@ -177,7 +205,6 @@ _PLAIN: dict[type, TypeHandler] = {
     type(mx.vmap(abs)): TypeHandler(parts=_transformed_parts),
     mx.custom_function: TypeHandler(parts=_transformed_parts),
     Slot: TypeHandler(Slot.read, Slot.write),
-    random.Random: _generator(random.Random.getstate, random.Random.setstate),
 }
 _BASES: dict[type, TypeHandler] = {
     dict: TypeHandler(_read_dict, _write_dict),
@@ -191,6 +218,11 @@ _BASES: dict[type, TypeHandler] = {
     tuple: TypeHandler(parts=list),
     frozenset: TypeHandler(parts=list),
     partial: _attributes("func", "args", "keywords"),
+    weakref.ref: TypeHandler(parts=lambda ref: [weakref.ref.__call__(ref)]),
+    random.SystemRandom: TypeHandler(),
+    random.Random: _generator(random.Random.getstate, random.Random.setstate),
+    # For a subclass of the user's, which may have attributes beside its value.
+    **{cls: TypeHandler(parts=partial(_value, cls)) for cls in (bytes, float, int, str)},
 }
 
 
@@ -202,7 +234,12 @@ def _numpy_handler(cls: type) -> TypeHandler | None:
     if "Generator" in names:
         return _attributes("bit_generator")
     if "BitGenerator" in names:
-        return _generator(lambda g: g.state, lambda g, state: setattr(g, "state", state))
+        own = _generator(lambda g: g.state, lambda g, state: setattr(g, "state", state))
+        return own._replace(parts=lambda g: [g.seed_seq])
+    if "SeedSequence" in names:
+        return _generator(lambda s: s.state, lambda s, state: s.__init__(**state))
+    if "vectorize" in names:
+        return _attributes("pyfunc")
     if "RandomState" in names:
         return _generator(lambda g: g.get_state(legacy=False), lambda g, state: g.set_state(state))
     return None
@@ -258,17 +295,21 @@ def _has_python_methods(cls: type) -> bool:
 
 @lru_cache(maxsize=4096)
 def _layout_of_type(cls: type) -> Layout | None:
-    handler = _PLAIN.get(cls)
     packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+    if cls in _PLAIN or "numpy" in packages:
+        handler = _PLAIN.get(cls) or _numpy_handler(cls)
+        return handler and Layout(handler)
     if issubclass(cls, threading.local):
         return (_instance_layout(cls) or Layout(TypeHandler()))._replace(attributes=vars)
-    if handler is None and (issubclass(cls, _CLOSED_TYPES) or packages & _LIVE_PACKAGES):
+    is_live = bool(packages & _LIVE_PACKAGES)
+    is_value = (
+        issubclass(cls, _VALUE_TYPES) or str(cls.__module__).partition(".")[0] in _VALUE_PACKAGES
+    )
+    if issubclass(cls, Opaque) or (is_trusted(cls.__module__) and (is_live or is_value)):
         return None
-    if "numpy" in packages:
-        handler = _numpy_handler(cls)
-    elif handler is None and str(cls.__module__).partition(".")[0] not in _VALUE_PACKAGES:
-        return _instance_layout(cls)
-    return handler and Layout(handler)
+    layout = _instance_layout(cls)
+    # In the user's subclass of a thread or a logger, only the user's own attributes count.
+    return layout._replace(trusted_names=frozenset()) if layout and is_live else layout
 
 
 def layout_of(obj: Any) -> Layout | None:

@@ -15,6 +15,7 @@ import operator
 import os
 import pickle
 import random
+import secrets
 import sys
 import time
 import uuid
@@ -49,6 +50,7 @@ _UNREPEATABLE = {
         (time, ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns")),
         (os, ("urandom",)),
         (random, ("SystemRandom",)),
+        (secrets, ("randbelow", "token_bytes", "token_hex")),
         (uuid, ("uuid1", "uuid4")),
     )
     for name in names
@@ -86,7 +88,9 @@ class Scope(Walk):
 
     def _layout(self, obj: Any) -> Layout | None:
         layout = super()._layout(obj)
-        if layout is None or not layout.attributes:
+        if type(obj) is random.SystemRandom:
+            self.unrepeatable.append("random.SystemRandom")
+        elif layout is None or not layout.attributes:
             self._note_special(obj)
         return layout
 
@@ -94,10 +98,15 @@ class Scope(Walk):
         self._note_special(owner)
         if isinstance(owner, ModuleType):
             self._open_module(vars(owner))
-        elif not is_trusted(owner.__module__) and not isinstance(owner, EnumMeta):
-            followed = [base for base in owner.__mro__ if not is_trusted(base.__module__)]
+        elif not is_trusted(owner.__module__):
+            bases = (*owner.__mro__, *inspect.getmro(type(owner)))
+            followed = [base for base in bases if not is_trusted(base.__module__)]
             trusted = [names_used_by(base) for base in owner.__mro__ if base not in followed]
             self._open_classes(followed, frozenset(CONSTRUCTORS).union(*trusted))
+            for subclass in type.__subclasses__(owner):
+                self._offer("__subclasses__", subclass, frozenset())
+            if isinstance(owner, EnumMeta):
+                self._queue += owner.__members__.values()
 
     def _visit_method(self, method: MethodType) -> None:
         parts = [method.__func__, method.__self__]

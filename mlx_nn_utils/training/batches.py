@@ -1,6 +1,7 @@
-"""Taking a batch in, and cutting it into micro-batches."""
+"""Taking a batch in, counting its rows, and cutting it into micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ class Piece(NamedTuple):
 
     batch: Batch
     rows: int
+    doubt: str | None
+    """Why the rows may not be those that the user means."""
 
 
 class _RowList:
@@ -33,21 +36,24 @@ class _RowList:
 def split_batch(batch: Batch, count: int, who: str) -> list[Piece]:
     """Cut ``batch`` into up to ``count`` pieces. NumPy's arrays become MLX's, or else lists."""
     batch = trees.map_leaves(_from_numpy, batch)
-    if count == 1:
-        return [Piece(batch, next((x.shape[0] for x in Walk([batch]).arrays if x.ndim), 1))]
-    who = f"{who} To be split into micro_batches, the batch"
     named = {**dict(enumerate(batch[0])), **batch[1]}
-    rows = _count_rows(named, who)
-    count = max(min(count, rows), 1)
+    rows, doubt = _guess_rows(named)
     if count == 1:
-        return [Piece(batch, rows)]
-    marked = {key: _mark_row_lists(part, rows, str(key), who) for key, part in named.items()}
+        return [Piece(batch, 1 if rows is None else rows, doubt)]
+    who = f"{who} To be split into micro_batches, the batch"
+    are_sure = any(map(has_rows, _down_to_lists(named)))
+    marked = {
+        key: _mark_row_lists(part, rows, are_sure, str(key), who) for key, part in named.items()
+    }
+    if rows is None or any(getattr(leaf, "ndim", 0) for leaf in trees.leaves(marked)):
+        rows = count_rows(marked, who)
+    count = max(min(count, rows), 1)
     bounds = [i * rows // count for i in range(count + 1)]
     pieces = []
     for part, (start, end) in zip(split_rows(marked, bounds[1:-1]), pairwise(bounds), strict=True):
-        part = trees.map_leaves(lambda leaf: _rows_of(leaf, start, end), part)  # noqa: B023
+        part = trees.map_leaves(partial(_entries_between, start, end), part)
         args = tuple(part.pop(i) for i in range(len(batch[0])))
-        pieces.append(Piece((args, part), end - start))
+        pieces.append(Piece((args, part), end - start, doubt))
     return pieces
 
 
@@ -57,30 +63,58 @@ def _from_numpy(leaf: Any) -> Any:
     return leaf.tolist() if leaf.dtype.kind in "OSU" else mx.array(leaf)
 
 
-def _count_rows(named: dict[Any, Any], who: str) -> int:
-    lengths = {len(part) for part in named.values() if isinstance(part, list)}
-    if len(lengths) == 1 and not any(map(has_rows, trees.leaves(named))):
-        return lengths.pop()
-    return count_rows(named, who)
+def _down_to_lists(node: Any) -> Iterator[Any]:
+    if isinstance(node, list) or not trees.is_branch(node):
+        yield node
+    else:
+        for _, child in trees.children(node):
+            yield from _down_to_lists(child)
 
 
-def _mark_row_lists(node: Any, rows: int, path: str, who: str) -> Any:
+def _guess_rows(named: dict[Any, Any]) -> tuple[int | None, str | None]:
+    """Count by the arrays outside lists, else by those anywhere, else by the lists' length."""
+    parts = list(_down_to_lists(named))
+    lists = [part for part in parts if isinstance(part, list)]
+    lengths, doubt = [len(part) for part in parts if has_rows(part)], None
+    if not lengths:
+        data = [part for part in parts if not callable(part)]
+        lengths = [len(x) for x in Walk(data).arrays if x.ndim]
+        if lengths and any(map(_is_uniform, lists)):
+            doubt = (
+                "a list of like arrays counts as several fields, each with the rows along its "
+                "first axis. Stack it if each entry is a row, and else make it a tuple"
+            )
+    lengths = lengths or [len(part) for part in lists]
+    if len(set(lengths)) > 1:
+        doubt = doubt or f"its parts have the lengths {lengths[:8]}, and the first one counts"
+    return (lengths[0] if lengths else None), doubt
+
+
+def _is_uniform(entries: list[Any]) -> bool:
+    shapes = {tuple(x.shape for x in trees.leaves(entry) if has_rows(x)) for entry in entries}
+    return len(entries) > 1 and len(shapes) == 1 and shapes != {()}
+
+
+def _mark_row_lists(node: Any, rows: int | None, rows_are_sure: bool, path: str, who: str) -> Any:
     """Find the lists with one entry a row, and refuse all else that may have such entries."""
-    is_plain = not any(map(has_rows, trees.leaves(node)))
-    if is_plain and isinstance(node, Sequence) and not isinstance(node, (str, bytes)):
-        if len(node) == rows and isinstance(node, list):
+    lengths = {len(leaf) for leaf in trees.leaves(node) if has_rows(leaf)}
+    is_sequence = isinstance(node, Sequence) and not isinstance(node, (str, bytes))
+    if is_sequence and len(node) == rows and lengths != {rows}:
+        if isinstance(node, list) and (not lengths or rows_are_sure):
             return _RowList(node)
-        if len(node) == rows:
+        if not lengths and rows != 1:
             raise ValueError(
                 f"{who} must be clear about its rows, but {path} is a {type(node).__name__} of "
                 f"{rows} entries. Make it a list if they are one a row, and else a dict."
             )
     if trees.is_branch(node):
+        children = trees.children(node)
         parts = [
-            _mark_row_lists(x, rows, trees.join(path, k), who) for k, x in trees.children(node)
+            _mark_row_lists(x, rows, rows_are_sure, trees.join(path, key), who)
+            for key, x in children
         ]
         return trees.with_children(node, parts)
-    is_data = is_plain and not callable(node) and not isinstance(node, nn.Module)
+    is_data = not lengths and not callable(node) and not isinstance(node, nn.Module)
     if is_data and any(x.shape[:1] == (rows,) for x in Walk([node]).arrays):
         raise TypeError(
             f"{who} must keep its arrays in dicts, lists and tuples, but {path} is a "
@@ -89,5 +123,5 @@ def _mark_row_lists(node: Any, rows: int, path: str, who: str) -> Any:
     return node
 
 
-def _rows_of(leaf: Any, start: int, end: int) -> Any:
+def _entries_between(start: int, end: int, leaf: Any) -> Any:
     return leaf.entries[start:end] if isinstance(leaf, _RowList) else leaf

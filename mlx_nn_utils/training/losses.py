@@ -13,6 +13,7 @@ from ..modules.parameters import swapped_parameters
 from ..modules.ties import Trainable, Weights
 from ..policies import Policy
 from ..precision import is_float
+from ..state.entries import modules_among
 from ..state.scope import Scope
 from ..state.snapshot import snapshot_of_data
 from .advice import Advice
@@ -63,8 +64,7 @@ def differentiate(
 
 def evaluate(model: nn.Module, loss_fn: Callable[..., Any], who: str, batch: Batch) -> Outcome:
     """Compute one piece with every module that it reaches in eval mode, and change none."""
-    reached = Scope([model, loss_fn, batch]).entries
-    modules = [entry.obj for entry in reached if isinstance(entry.obj, nn.Module)]
+    modules = modules_among(Scope([model, loss_fn, batch]).entries)
     before = snapshot_of_data(modules)
     try:
         for module in modules:

@@ -1,8 +1,13 @@
 """Looking into an optimizer."""
 
+from collections.abc import Container
+from typing import Any
+
+import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from .. import trees
+from ..state.snapshot import snapshot_of_call
 
 
 def optimizer_settings(optimizer: Optimizer) -> list[tuple[str, str]]:
@@ -26,3 +31,40 @@ def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
         x for x in trees.leaves(getattr(optimizer, "optimizers", [])) if isinstance(x, Optimizer)
     ]
     return [optimizer, *(inner for part in parts for inner in optimizers_in(part))]
+
+
+def weight_of(path: str, weights: Container[str]) -> str:
+    """Give the weight that a path in an optimizer's state belongs to; "" if it belongs to none."""
+    owner = path.rpartition(".")[0]
+    while owner and owner not in weights:
+        owner = owner.partition(".")[2]
+    return owner
+
+
+def add_missing_state(optimizer: Optimizer, model: nn.Module) -> None:
+    """Give the optimizer state for each trainable weight that has none yet."""
+    params, trainable = model.parameters(), model.trainable_parameters()
+    named, wanted = dict(trees.named_leaves(params)), dict(trees.named_leaves(trainable)).keys()
+    frozen_since = {weight_of(p, named) for p, _ in trees.named_leaves(optimizer.state)} - {
+        "",
+        *wanted,
+    }
+    if frozen_since:  # A MultiOptimizer fails unless it is shown these too.
+        shown: list[Any] = [
+            x if name in wanted or name in frozen_since else {} for name, x in named.items()
+        ]
+        trainable = trees.with_leaves(params, shown)
+    optimizer.init(trainable)
+
+
+def fresh_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
+    """Give the state that the optimizer would start the trainable weights with, by path."""
+    before = snapshot_of_call(optimizer)
+    try:
+        for each in optimizers_in(optimizer):
+            if len(optimizers_in(each)) == 1:
+                each.state = {k: v for k, v in each.state.items() if not trees.is_branch(v)}
+        optimizer.init(model.trainable_parameters())
+        return dict(trees.named_leaves(optimizer.state))
+    finally:
+        before.restore()

@@ -11,6 +11,7 @@ from .. import trees
 from .._mlx.handles import random_key
 from ..precision import float64_safe, is_float, widen, zeros_like
 from ..state.boundary import Opaque
+from ..state.entries import modules_among
 from ..state.snapshot import Snapshot
 from .advice import Advice
 from .batches import Batch, Piece, split_batch
@@ -70,6 +71,7 @@ class BatchPass(Opaque):
             before = partial(self._before_piece, buffers, transaction)
             outcome: Outcome = self._piece(piece.batch, before=before)
             weights.append(self._weight(outcome.weight, piece.rows))
+            self._warn_of_doubt(piece, by_rows=outcome.weight is None)
             may_be_metric = _may_be_metric(outcome) and sum(p.rows for p in pieces) > 1
             # With a weight of 0, the means are 0 / 0.
             means = outcome.means if weights[-1] else trees.map_leaves(zeros_like, outcome.means)
@@ -82,7 +84,7 @@ class BatchPass(Opaque):
     def _before_piece(self, buffers: Buffers, transaction: Transaction, reads: Snapshot) -> None:
         if buffers.modules:
             return
-        modules = [entry.obj for entry in reads.places if isinstance(entry.obj, nn.Module)]
+        modules = modules_among(reads.places)
         transaction.protect(partial(reads.restore_within, modules))
         buffers.note(modules)
         if self._training:
@@ -101,6 +103,15 @@ class BatchPass(Opaque):
                     "see micro-batches instead of the batch, which changes the result. Pass "
                     "micro_batches=1, put it in eval mode, or use GroupNorm or LayerNorm."
                 )
+
+    def _warn_of_doubt(self, piece: Piece, by_rows: bool) -> None:
+        is_weighed = self._replicas.are_several or not self._training
+        if piece.doubt and (self._micro_batches > 1 or (by_rows and is_weighed)):
+            self._advice.warn_once(
+                "rows",
+                f"The batch's rows are unclear: {piece.doubt}. "
+                "To weigh batches by another count, return it as loss_fn's second value.",
+            )
 
     def _weight(self, given: Any, rows: int) -> float:
         weight = float(rows if given is None else given)

@@ -2,42 +2,32 @@
 
 import json
 import warnings
-import weakref
 import zlib
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from .. import trees
-from .._mlx.handles import node_id, random_key, set_random_key
+from .._mlx.handles import random_key, set_random_key
 from ..distributed.agreement import checksum, from_first_rank, gather, gather_text, layout
 from ..modules.slots import OUTSIDE, Slot, array_slots, is_hidden, slots_for
 from ..precision import float64_safe
 from ..state.boundary import Opaque
+from ..state.entries import modules_among
 from ..state.scope import Scope
 from ..state.snapshot import snapshot_of_call, snapshot_of_data
 from . import storage
+from .changes import changes_of
 from .norm import sharded_layers
-from .optimizers import optimizers_in
+from .optimizers import fresh_state, optimizers_in, weight_of
 from .replicas import Replicas
 from .storage import Arrays
 from .transaction import Transaction
-
-_SAMPLE = 1024
-"""A frozen array is known again by this many of its first entries."""
-
-
-class _Start(NamedTuple):
-    """Tells whether a slot still holds an array, without keeping the array alive."""
-
-    handle: Callable[[], mx.array | None]
-    node: int
-    shape: tuple[int, ...]
 
 
 class SavedRuns(Opaque):
@@ -48,16 +38,12 @@ class SavedRuns(Opaque):
     ) -> None:
         self._model, self._loss_fn = model, loss_fn
         self._optimizer, self._replicas = optimizer, replicas
-        self._start: dict[str, _Start] | None = None
-        self._loaded: set[str] = set()
+        self._changes = changes_of(model)
 
     def note_start(self) -> None:
-        """At the first step, note the arrays. Those that never change are not saved."""
-        if self._start is None:
-            arrays = {name: slot.get() for name, slot in self._slots().items()}
-            self._start = {
-                n: _Start(weakref.ref(x), node_id(x), x.shape) for n, x in arrays.items()
-            }
+        """At a model's first step, note its arrays. Those that never change are not saved."""
+        if not self._changes.has_started:
+            self._changes.start(self._slots())
 
     def save(self, folder: str | PathLike[str], extra: Any, before: Callable[[], None]) -> None:
         """Call ``before``, and replace the save in ``folder``."""
@@ -70,7 +56,7 @@ class SavedRuns(Opaque):
             if self._replicas.rank == 0:
                 model, weights = self._describe_model()
                 state: Arrays = {}
-                outline = _outline(self._initial_state(), "", state)
+                outline = _outline(self._optimizer.state, "", state)
                 fields = {
                     "extra": extra,
                     "random_keys": keys.tolist(),
@@ -91,9 +77,8 @@ class SavedRuns(Opaque):
                 transaction.commit()
         except (KeyError, TypeError, AttributeError, IndexError) as error:
             raise storage.damaged(folder / storage.INDEX, f"is malformed ({error!r})") from error
-        self._start = None
-        self._loaded = {name for name, entry in index["model"].items() if "stored_as" in entry}
-        self.note_start()
+        stored = {name for name, entry in index["model"].items() if "stored_as" in entry}
+        self._changes.start(self._slots(), stored)
         return extra
 
     # Saving.
@@ -104,32 +89,12 @@ class SavedRuns(Opaque):
         trainable = self._trainable()
         for name, slot in self._slots().items():
             array = slot.get()
-            if _place(slot) in trainable or self._is_buffer(name, slot):
+            if _place(slot) in trainable or self._changes.include(name, slot):
                 stored_as = stored.setdefault(id(array), (name, array))[0]
                 model[name] = {"layout": layout(array), "stored_as": stored_as}
             elif _belongs_to_model(name, slot):
                 model[name] = {"layout": layout(array), "sample": _sample(array)}
         return model, dict(stored.values())
-
-    def _is_buffer(self, name: str, slot: Slot) -> bool:
-        """Tell whether training has changed an array that is not trainable now, or is about to."""
-        owner, array, start = slot.owner, slot.get(), (self._start or {}).get(name)
-        if name in self._loaded or (
-            isinstance(owner, nn.BatchNorm) and owner.training and slot.key.startswith("running_")
-        ):
-            return True
-        if start is None or start.shape != array.shape:  # A fresh model would have no place for it.
-            return False
-        return start.handle() is not array or start.node != node_id(array)
-
-    def _initial_state(self) -> Any:
-        """Give the optimizer's state as it would be with an entry for each trainable weight."""
-        before = snapshot_of_call(self._optimizer)
-        try:
-            self._optimizer.init(self._model.trainable_parameters())
-            return trees.map_leaves(lambda leaf: leaf, self._optimizer.state)
-        finally:
-            before.restore()
 
     # Loading.
 
@@ -201,17 +166,18 @@ class SavedRuns(Opaque):
         if own != saved:
             return f"the optimizer is {', '.join(own)} here, and {', '.join(saved)} in the save"
         stored = dict(trees.named_leaves(state))
-        for path, leaf in trees.named_leaves(self._initial_state()):
+        has_state = {weight_of(path, index["model"]) for path in stored}
+        for path, leaf in fresh_state(self._optimizer, self._model).items():
             shape = getattr(leaf, "shape", None)
-            if shape is not None and shape != getattr(stored.get(path), "shape", None):
+            is_expected = shape is not None and weight_of(path, index["model"]) in has_state
+            if is_expected and shape != getattr(stored.get(path), "shape", None):
                 return f"the optimizer's {path} of shape {shape} is not in the save"
         return None
 
     # Both.
 
     def _slots(self) -> dict[str, Slot]:
-        reached = Scope([self._model, self._loss_fn]).entries
-        return array_slots(self._model, [e.obj for e in reached if isinstance(e.obj, nn.Module)])
+        return array_slots(self._model, modules_among(Scope([self._model, self._loss_fn]).entries))
 
     def _trainable(self) -> set[tuple[int, Any]]:
         return set(map(_place, slots_for(self._model, self._model.trainable_parameters())))
@@ -237,9 +203,12 @@ def _belongs_to_model(name: str, slot: Slot) -> bool:
 
 @float64_safe
 def _sample(array: mx.array) -> str:
-    while array.ndim > 1 and array.size > _SAMPLE:
-        array = array[0]
-    return checksum(array.reshape(-1)[:_SAMPLE]).rpartition(" ")[2]
+    """Know a frozen array again by its first row and column, without reading all of it."""
+    edges = [array.reshape(-1)]
+    if array.ndim > 1 and array.size:
+        rows = array.reshape(-1, array.shape[-1])
+        edges = [rows[0], rows[:, 0]]
+    return checksum(mx.concatenate(edges)).rpartition(" ")[2]
 
 
 def _warn_of_other_frozen(slots: dict[str, Slot], saved: dict[str, Any], folder: Path) -> None:

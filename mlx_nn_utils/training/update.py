@@ -17,7 +17,7 @@ from ..state.snapshot import Snapshot, snapshot_of_call
 from .advice import Advice
 from .compiled import Compiled, Eager
 from .norm import in_parts, sum_of_all
-from .optimizers import optimizers_in
+from .optimizers import add_missing_state, optimizers_in, weight_of
 from .transaction import Transaction
 
 _ALWAYS_ROOM = 32 * 2**20
@@ -63,7 +63,7 @@ class WholeUpdate(Opaque):
         # An optimizer makes state by itself only once, not for weights that are unfrozen later.
         if not self._initialised >= self._attempted:
             undo.protect(snapshot_of_call(self._optimizer).restore)
-            self._optimizer.init(self._model.trainable_parameters())
+            add_missing_state(self._optimizer, self._model)
         run = partial(self._run, gradients, None if scale is None else mx.array(scale), undo)
         before, sums, size = run()
         self._is_evaluated = _has_room(size)
@@ -139,10 +139,7 @@ def _updated_arrays(model: nn.Module, optimizer: Optimizer) -> list[Weights]:
     weights = trees.named_leaves(model.trainable_parameters())
     groups: dict[str, Weights] = {"": {}, **{name: {name: x} for name, x in weights}}
     for path, x in trees.named_leaves(optimizer.state):
-        owner = path.rpartition(".")[0]
-        while owner not in groups:
-            owner = owner.partition(".")[2]
-        groups[owner][f"the optimizer's {path}"] = x
+        groups[weight_of(path, groups)][f"the optimizer's {path}"] = x
     return [{k: alias(x) for k, x in group.items() if is_float(x)} for group in groups.values()]
 
 

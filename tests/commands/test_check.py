@@ -31,6 +31,7 @@ def only(monkeypatch, way):
     monkeypatch.setattr(check, "WORKLOADS", [WORKLOADS[0]._replace(stock=None, tools={"it": way})])
 
 
+@pytest.mark.slow
 def test_a_recomputation_with_other_dropout_fails_the_check(monkeypatch, capsys):
     only(monkeypatch, lambda compiled: tower(checkpoint_inplace, compiled))
     seeds = itertools.count()

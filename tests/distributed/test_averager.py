@@ -9,6 +9,8 @@ from support import assert_close, count_operations
 
 from mlx_nn_utils import GradientAverager, average_gradients, trees
 
+pytestmark = pytest.mark.slow
+
 
 def gradients_of(rank):
     rng = np.random.default_rng(rank)

@@ -8,6 +8,8 @@ from support import assert_close
 
 from mlx_nn_utils import mark_sharding
 
+pytestmark = pytest.mark.slow
+
 WHOLE = np.arange(36, dtype=np.float32).reshape(6, 6) / 10
 MOVES = list(itertools.product([None, 0, -1], repeat=2))
 

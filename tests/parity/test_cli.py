@@ -10,6 +10,8 @@ from ruby_parity import cli
 from ruby_parity.judging import comparison, ledger
 from ruby_parity.running import recordings
 
+pytestmark = pytest.mark.slow
+
 
 def test_python_has_parity_with_the_recordings(harness, tmp_path):
     run = harness("--gem", "recorded", "--json", tmp_path / "report.json", cwd=tmp_path)

@@ -7,6 +7,8 @@ import pytest
 
 from ruby_parity.reading import cases
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def plant(monkeypatch):

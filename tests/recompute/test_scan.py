@@ -69,6 +69,7 @@ def test_each_step_is_recomputed_once():
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, mx.compile])
+@pytest.mark.slow
 def test_a_long_recurrence_overflows_no_stack(transform):
     def loss(xs):
         return scan(lambda c, x: (mx.maximum(c, x).reshape(1, 1)[0], None), mx.zeros(1), xs)[0][0]

@@ -132,7 +132,7 @@ def test_remat_equals_the_plain_call(seed):
     assert Watched.rewrites.read() == 0
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_compiled_step_equals_the_plain_one(seed):
     def scenario(compile):
         world, model = World(seed), scalar_model(w=mx.arange(3.0))

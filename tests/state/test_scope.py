@@ -4,15 +4,18 @@ import collections
 import contextvars
 import copy
 import dataclasses
+import enum
 import functools
 import importlib
 import operator
 import os
+import secrets
 import sys
 import threading
 import time
 import types
 import warnings
+import weakref
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -236,6 +239,55 @@ class Rebuilt:
         return type(self)().factor
 
 
+def cached_object(cache):
+    def source(_):
+        settings = cache(lambda: {"FACTOR": 2.0})
+        return lambda: settings()["FACTOR"], functools.partial(settings().__setitem__, "FACTOR")
+
+    return source
+
+
+def singleton(_):
+    class Once(type):
+        def __call__(cls):
+            return made.setdefault(cls, super().__call__())
+
+    class Settings(metaclass=Once):
+        FACTOR = 2.0
+
+    made = {}
+    return lambda: Settings().FACTOR, setter(Settings())
+
+
+def enum_member(_):
+    task = enum.Enum("Task", "A B")
+    task.A.FACTOR = 2.0
+    return lambda: task(1).FACTOR, setter(task.A)
+
+
+def registered_subclass(_):
+    base = type("Base", (), {})
+    plugin = type("Plugin", (base,), {"FACTOR": 2.0})
+    return lambda: base.__subclasses__()[0].FACTOR, setter(plugin)
+
+
+def subclass_of(base):
+    def make(FACTOR):
+        box = type("Own", (base,), {})()
+        box.FACTOR = FACTOR
+        return box
+
+    return make
+
+
+def held_by(hold, read):
+    def source(_):
+        box = subclass_of(object)(2.0)
+        return functools.partial(read, hold(box)), setter(box)
+
+    return source
+
+
 def matched(box):
     match box:
         case Slotted(value):
@@ -275,6 +327,17 @@ SOURCES = {
     "its class, called": lambda _: (Rebuilt().again, functools.partial(SETTINGS.__setitem__, 0)),
     "a match": on_object(matched, Slotted),
     "__getattr__": on_object(lambda box: box.FACTOR, Proxy),
+    "a cached object": cached_object(functools.cache),
+    "a bounded cache's": cached_object(functools.lru_cache(maxsize=2)),
+    "a singleton": singleton,
+    "an enum's member": enum_member,
+    "a subclass": registered_subclass,
+    "a weak proxy": held_by(weakref.proxy, lambda proxy: proxy.FACTOR),
+    "a weak value": held_by(lambda o: weakref.WeakValueDictionary(a=o), lambda d: d["a"].FACTOR),
+    "np.vectorize": held_by(lambda o: np.vectorize(lambda x: o.FACTOR), lambda fn: float(fn(0))),
+    "a thread's attribute": on_object(lambda box: box.FACTOR, subclass_of(threading.Thread)),
+    "a float's attribute": on_object(lambda box: box.FACTOR, subclass_of(float)),
+    "a view": on_dict(lambda box: functools.partial(sum, box.values())),
     "a key": on_dict(lambda box: lambda: box["FACTOR"]),
     "get": on_dict(lambda box: lambda: box.get("FACTOR", 0)),
     "a computed key": on_dict(lambda box: lambda: box.get("FAC" + "tor".upper())),
@@ -343,7 +406,11 @@ def test_a_failed_trace_leaves_no_placeholder_in_a_cache():
 
 @pytest.mark.parametrize(
     ("read", "name"),
-    [(lambda: time.time(), "time.time"), (lambda: np.random.default_rng().random(), "default_rng")],
+    [
+        (lambda: time.time(), "time.time"),
+        (lambda: secrets.choice([1]), "SystemRandom"),
+        (lambda: np.random.default_rng().random(), "default_rng"),
+    ],
 )
 def test_what_cannot_be_repeated_is_warned_about(read, name):
     with pytest.warns(UserWarning, match=f"{name}.*pass it in"):
@@ -386,3 +453,12 @@ def test_an_assert_under_pytest_leads_nowhere():
         return x
 
     assert len(snapshot_of_call(fn).entries) < 30
+
+
+def test_spawned_generators_are_wound_back():
+    def scenario(wrap):
+        rng = np.random.default_rng(0)
+        fn = wrap(lambda x: x * rng.spawn(1)[0].random())
+        return mx.grad(fn)(mx.array(1.0)), fn(mx.array(1.0))
+
+    assert_unchanged_by(remat, scenario)

@@ -25,6 +25,8 @@ from support import (
 
 from mlx_nn_utils import GradientAverager, make_eval_step, make_train_step, policies
 
+pytestmark = pytest.mark.slow
+
 notices_a_lost_peer = pytest.mark.skipif(
     Version(mx.__version__) < Version("0.32.1"), reason="this MLX waits for a lost peer forever"
 )

@@ -77,6 +77,7 @@ def part_of_a_run(group, folder, first, last):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
 def test_in_new_processes_and_on_another_number_of_ranks(size, tmp_path):
     whole = on_ranks(size, part_of_a_run, tmp_path / "whole", 0, 6)
     on_ranks(size, part_of_a_run, tmp_path / "parts", 0, 3)
@@ -108,6 +109,34 @@ def test_a_frozen_base_is_not_written_but_what_was_trained_is(tmp_path):
     again.model.base.weight += 1
     with pytest.warns(UserWarning, match="frozen base.weight has other values"):
         again.step.load(tmp_path)
+
+
+@pytest.mark.parametrize("new_step", [False, True])
+def test_stages_that_freeze_and_unfreeze(new_step, tmp_path):
+    def build():
+        mx.random.seed(0)
+        return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+
+    def step_for(model):
+        parts = [optim.Adam(0.1), optim.SGD(0.1, momentum=0.9)]
+        optimizer = optim.MultiOptimizer(parts, [lambda _, x: x.ndim == 2])
+        return make_train_step(model, lambda m: m(mx.ones(2)).sum(), optimizer, compile=False)
+
+    model, fresh = build(), build()
+    step = step_for(model)
+    step()
+    for each in (model, fresh):
+        each.layers[2].freeze()
+    step = step_for(model) if new_step else step
+    step()
+    step.save(tmp_path)
+    expected = step().loss, frozen_copy(model.parameters())
+    model.unfreeze()
+    step()
+    model.layers[2].freeze()
+    for each, resumed in ((model, step), (fresh, step_for(fresh))):
+        resumed.load(tmp_path)
+        assert_close((resumed().loss, [each.parameters()]), expected, 0)
 
 
 def test_a_save_from_before_the_first_step_winds_a_run_back(tmp_path):
@@ -254,11 +283,13 @@ def assert_whole(folder):
 
 
 @pytest.mark.parametrize("delay", [0.003 * i + 0.02 for i in range(8)])
+@pytest.mark.slow
 def test_a_kill_during_save_leaves_a_whole_save(delay, tmp_path):
     assert on_ranks(1, saving_until_killed, tmp_path, delay, may_die=True) == [None]
     assert assert_whole(tmp_path) >= 1
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_save(tmp_path):
     (error,) = on_ranks(1, saving_on_a_full_disk, tmp_path)
     assert error.startswith("OSError: [save] Cannot write")

@@ -22,7 +22,7 @@ from support import (
     token_loss,
 )
 
-from mlx_nn_utils import checkpoint_inplace, make_train_step, policies
+from mlx_nn_utils import checkpoint_inplace, make_eval_step, make_train_step, policies
 from mlx_nn_utils.commands.measuring import measure
 from mlx_nn_utils.training import update
 
@@ -125,12 +125,36 @@ def test_a_list_with_an_entry_a_row_is_split(make, extra):
     assert_close([result.grad_norm, result.weight], [2 * 40 / 5, 5.0])
 
 
-def test_a_batch_of_lists_alone_counts_by_rows(make):
+def test_a_ragged_list_of_arrays_beside_an_array_is_split_by_entry(make):
+    def loss(model, x, rows):
+        return model.w * (x * mx.stack([row["values"].sum() for row in rows])).mean()
+
+    step = make(scalar_model(w=mx.array(0.0)), loss, optim.SGD(1.0), micro_batches=2)
+    assert_close(
+        step(mx.arange(3.0), [{"values": mx.ones(n)} for n in (1, 2, 4)]).grad_norm, 10 / 3
+    )
+
+
+def test_unclear_rows_are_warned_about_where_they_matter():
+    model, rows = scalar_model(w=mx.array(0.0)), [mx.ones(4) for _ in range(3)]
+
+    def loss(model, *parts):
+        return model.w * mx.stack(parts[-1]).mean()
+
+    make_train_step(model, loss, optim.SGD(1.0))(rows)
+    with warns_once("a list of like arrays counts as several fields"):
+        make_train_step(model, loss, optim.SGD(1.0), micro_batches=2)(rows)
+    with warns_once(r"the lengths \[2, 4, 4, 4\]"):
+        make_eval_step(model, loss)(mx.ones(2), tuple(rows))
+
+
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_a_batch_of_lists_alone_counts_by_rows(make, pieces):
     def loss(model, texts):
         return model.w * sum(map(len, texts)) / len(texts)
 
-    step = make(scalar_model(w=mx.array(0.0)), loss, optim.SGD(1.0), micro_batches=2)
-    assert_close(step(["a", "bb", "cccccc"]).grad_norm, 3.0)
+    step = make(scalar_model(w=mx.array(0.0)), loss, optim.SGD(1.0), micro_batches=pieces)
+    assert_close(step(["a", "bb", "cccccc"])[1:3], (3.0, 3.0))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from ruby_parity.reading.errors import HarnessError
 from ruby_parity.running import pool
 from ruby_parity.running.pool import RunnerPool
 
+pytestmark = pytest.mark.slow
+
 GREETING = {"device": "cpu", "ranks": 1}
 
 

@@ -3,6 +3,8 @@ import pytest
 from ruby_parity.reading.errors import HarnessError
 from ruby_parity.running import sides
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_hang_fails_its_own_case_and_the_next_one_runs(make_case):
     only_one_rank_reduces = ["average_gradients", ["by_rank", "float32[1] 1", None]]
