@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from . import trees
 
@@ -14,7 +15,7 @@ _Result = TypeVar("_Result")
 
 
 def float64_safe(fn: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-    """Make ``fn`` build its operations on the CPU when its arguments hold a float64 array.
+    """Make ``fn`` build its operations on the CPU when its arguments hold float64.
 
     Note [float64]
     On a GPU stream, any operation on float64 raises, even one that computes nothing. Users keep
@@ -35,7 +36,24 @@ def float64_safe(fn: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
 
 
 def _holds_float64(tree: Any) -> bool:
-    return any(isinstance(x, mx.array) and x.dtype == mx.float64 for x in trees.leaves(tree))
+    return any(map(_is_float64, trees.leaves(tree)))
+
+
+def _is_float64(value: Any) -> bool:
+    """Tell whether ``value`` is that dtype, or an array of it."""
+    dtype = value.dtype if isinstance(value, mx.array) else value
+    return isinstance(dtype, mx.Dtype) and dtype == mx.float64
+
+
+def eval_arrays(*arrays: Any) -> None:
+    """Evaluate trees and modules. On a GPU, ``mx.eval`` refuses float64 beside other arrays."""
+    if mx.default_device().type != mx.gpu:
+        mx.eval(arrays)
+        return
+    named: Any = tree_flatten(arrays)
+    found = [leaf for _, leaf in named if isinstance(leaf, mx.array)]
+    mx.eval([x for x in found if x.dtype != mx.float64])
+    mx.eval([x for x in found if x.dtype == mx.float64])
 
 
 stop_gradient = float64_safe(mx.stop_gradient)
@@ -43,6 +61,12 @@ zeros_like = float64_safe(mx.zeros_like)
 cast = float64_safe(mx.array.astype)
 add = float64_safe(mx.add)
 stack = float64_safe(mx.stack)
+
+
+@float64_safe
+def as_scalar(array: mx.array) -> mx.array:
+    """Drop the axes of an array with one entry."""
+    return array.reshape(())
 
 
 def is_float(value: Any) -> bool:

@@ -11,6 +11,7 @@ from mlx_nn_utils import (
     ScannedModule,
     checkpoint_inplace,
     chunked_loss,
+    make_eval_step,
     make_train_step,
     nonzero_mean,
     nonzero_scale,
@@ -102,7 +103,7 @@ def test_stacked_float64_tables():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_step_with_float64_in_the_model_the_batch_and_the_metrics(compiled):
+def test_a_step_with_float64_in_the_model_the_batch_and_the_metrics(compiled, tmp_path):
     def scenario():
         mx.random.seed(0)
         model, x = Precise(), mx.random.normal((4, 4))
@@ -113,6 +114,11 @@ def test_a_step_with_float64_in_the_model_the_batch_and_the_metrics(compiled):
         step = make_train_step(model, loss, SGD(0.1), micro_batches=2, compile=compiled)
         first = step(x, double(x))
         model.tied = on_cpu(mx.add, model.table, 0)
-        return tuple(first), tuple(step(x, double(x))), model.parameters()
+        second = step(x, double(x))
+        step.save(tmp_path)
+        step.load(tmp_path)
+        evaluate = make_eval_step(model, loss, compile=compiled)
+        both = evaluate(x, double(x)) + evaluate(-x, double(x))
+        return tuple(first), tuple(second), tuple(both), model.parameters()
 
     assert_close(scenario(), on_cpu(scenario))

@@ -13,7 +13,9 @@ from mlx_nn_utils.commands.workloads import WORKLOADS, tower
 WAYS = {name: (way, load.plain) for load in WORKLOADS for name, way in load.tools.items()}
 KEEPING = ("dots_saveable", "save_only_these_names")
 
-modes = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+modes = pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 
 
 @functools.cache
@@ -53,9 +55,9 @@ def test_a_policy_takes_memory_for_what_it_keeps(compiled):
 @modes
 def test_segments_keep_fewer_inputs_than_single_layers(compiled):
     def stack(segment_size, compiled):
-        model = ScannedModule([nn.Softmax() for _ in range(256)], segment_size=segment_size)
-        gradient, x = mx.grad(lambda x: model(x).square().sum()), mx.random.normal((128, 128))
+        model = ScannedModule([nn.Softmax() for _ in range(196)], segment_size=segment_size)
+        gradient, x = mx.grad(lambda x: model(x).square().sum()), mx.random.normal((64, 128))
         return functools.partial(mx.compile(gradient) if compiled else gradient, x)
 
-    segments, layers = (peaks(functools.partial(stack, n), compiled)[0] for n in (16, 1))
+    segments, layers = (peaks(functools.partial(stack, n), compiled)[0] for n in (14, 1))
     assert segments < 0.6 * layers

@@ -13,7 +13,7 @@ from .._mlx.order import after, memory_barrier
 from ..engine.region import Region
 from ..engine.rules import Call, connect
 from ..engine.tape import Tape
-from ..precision import float64_safe, is_float, stop_gradient, total, zeros_like
+from ..precision import as_scalar, float64_safe, is_float, stop_gradient, total, zeros_like
 
 
 class CutPoint:
@@ -129,7 +129,7 @@ def _scalar_loss(loss_fn: Callable[[Any], Any], x: Any) -> mx.array:
             f"[CutPoint] loss_fn must return a floating-point scalar array, but gave {found}. "
             "Reduce it with sum() or mean()."
         )
-    return _own_node(float64_safe(mx.reshape)(loss, ()))
+    return _own_node(as_scalar(loss))
 
 
 @float64_safe

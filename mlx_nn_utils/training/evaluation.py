@@ -9,6 +9,7 @@ import mlx.nn as nn
 
 from .. import trees
 from .._mlx.limits import BufferCache, within_working_set
+from ..precision import eval_arrays
 from ..rows import require_count
 from ..state.boundary import opaque
 from .advice import Advice
@@ -38,7 +39,7 @@ class EvalResult(NamedTuple):
         terms = [weighted([r.loss, r.metrics], float(r.weight)) for r in (self, other)]
         weight = self.weight + other.weight
         loss, metrics = divided(added(terms[0], terms[1], _WHO, "batches"), float(weight))
-        mx.eval(loss, metrics)
+        eval_arrays(loss, metrics)
         return EvalResult(loss, weight, metrics)
 
     def __radd__(self, other: Any) -> Any:

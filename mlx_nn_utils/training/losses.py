@@ -12,7 +12,7 @@ from .._mlx.handles import alias, random_key, set_random_key
 from ..modules.parameters import swapped_parameters
 from ..modules.ties import Trainable, Weights
 from ..policies import Policy
-from ..precision import is_float
+from ..precision import as_scalar, is_float
 from ..state.entries import modules_among
 from ..state.scope import Scope
 from ..state.snapshot import snapshot_of_data
@@ -106,7 +106,7 @@ def _unpack(result: Any, who: str) -> tuple[mx.array, Any, Any]:
         )
     if metrics is not None:
         metrics = trees.map_leaves(lambda value: _metric(value, who), metrics)
-    return loss.reshape(()), weight, metrics
+    return as_scalar(loss), weight, metrics
 
 
 def _metric(value: Any, who: str) -> mx.array:

@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from .. import trees
 from .._mlx.handles import random_key
-from ..precision import float64_safe, is_float, widen, zeros_like
+from ..precision import eval_arrays, float64_safe, is_float, widen, zeros_like
 from ..state.boundary import Opaque
 from ..state.entries import modules_among
 from ..state.snapshot import Snapshot
@@ -56,7 +56,7 @@ class BatchPass(Opaque):
             self._replicas.prepare_average(report, means, written)
         means = self._replicas.average(means, written, report.number)
         # Evaluated together with the norm, the backward pass would hold more activations.
-        mx.eval(means, buffers.state(), random_key())
+        eval_arrays(means, buffers.state(), random_key())
         return means, report.total
 
     def _accumulate(
@@ -67,7 +67,7 @@ class BatchPass(Opaque):
         weights: list[float] = []
         for piece in pieces:
             if weights:
-                mx.eval(sums, buffers.state(), random_key())
+                eval_arrays(sums, buffers.state(), random_key())
             before = partial(self._before_piece, buffers, transaction)
             outcome: Outcome = self._piece(piece.batch, before=before)
             weights.append(self._weight(outcome.weight, piece.rows))

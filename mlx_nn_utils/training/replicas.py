@@ -17,7 +17,7 @@ from .._mlx.handles import node_id
 from ..distributed.agreement import agree, checksum, from_first_rank, gather, layout
 from ..distributed.averager import Donated, GradientAverager
 from ..modules.slots import Slot
-from ..precision import cast, is_float, widen
+from ..precision import cast, eval_arrays, is_float, widen
 from .losses import Means
 
 _OCCASIONS = {
@@ -141,7 +141,7 @@ class Replicas:
         if not self.are_several:
             return
         buffers = {name: slot.get() for name, slot in written.items()}
-        mx.eval(means.loss, means.metrics, buffers)
+        eval_arrays(means.loss, means.metrics, buffers)
         sent = {"the metric": means.metrics, "the gradient of": means.gradients}
         for kind, tree in {**sent, "the written buffer": buffers}.items():
             report.facts += [(f"{kind} {n}", layout(x)) for n, x in trees.named_leaves(tree)]

@@ -16,7 +16,7 @@ from .. import trees
 from .._mlx.handles import random_key, set_random_key
 from ..distributed.agreement import checksum, from_first_rank, gather, gather_text, layout
 from ..modules.slots import OUTSIDE, Slot, array_slots, is_hidden, slots_for
-from ..precision import float64_safe
+from ..precision import eval_arrays, float64_safe
 from ..state.boundary import Opaque
 from ..state.entries import modules_among
 from ..state.scope import Scope
@@ -143,7 +143,7 @@ class SavedRuns(Opaque):
                 slots[name].set(arrays["weights"][entry["stored_as"]])
         self._optimizer.state = state
         set_random_key(_key_for(self._replicas.rank, index["random_keys"]))
-        mx.eval(arrays)
+        eval_arrays(arrays)
 
     def _model_mismatch(self, slots: dict[str, Slot], saved: dict[str, Any]) -> str | None:
         trainable = self._trainable()

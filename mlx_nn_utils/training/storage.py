@@ -15,7 +15,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..precision import float64_safe
+from ..precision import eval_arrays, float64_safe
 
 FORMAT = 1
 INDEX = "saved-run.json"
@@ -76,7 +76,7 @@ def read_arrays(folder: Path, file: dict[str, Any]) -> Arrays:
         raise damaged(path, "has other bytes than it was saved with")
     stored: Any = mx.load(str(path))
     arrays = {name: _restored(stored.get(name), x) for name, x in blank_arrays(file).items()}
-    mx.eval(arrays)
+    eval_arrays(arrays)
     return arrays
 
 

@@ -11,7 +11,7 @@ from mlx.optimizers import Optimizer
 from .. import trees
 from .._mlx.handles import alias
 from ..modules.ties import Trainable, Weights
-from ..precision import is_float
+from ..precision import eval_arrays, is_float
 from ..state.boundary import Opaque
 from ..state.snapshot import Snapshot, snapshot_of_call
 from .advice import Advice
@@ -68,7 +68,7 @@ class WholeUpdate(Opaque):
         before, sums, size = run()
         self._is_evaluated = _has_room(size)
         if self._is_evaluated:
-            mx.eval(sums, self._model.state, self._optimizer.state)
+            eval_arrays(sums, self._model.state, self._optimizer.state)
             if _are_finite(sums):
                 return None
         before.restore()
@@ -106,8 +106,8 @@ class WholeUpdate(Opaque):
         # At once, MLX would hold the old and the new optimizer state whole.
         weights = trees.leaves(self._model.trainable_parameters())
         for part in range(1, _COMMIT_PARTS):
-            mx.eval(weights[: part * len(weights) // _COMMIT_PARTS])
-        mx.eval(self._model.state, self._optimizer.state)
+            eval_arrays(weights[: part * len(weights) // _COMMIT_PARTS])
+        eval_arrays(self._model.state, self._optimizer.state)
 
     def forget(self) -> None:
         self._initialised = frozenset()
@@ -157,7 +157,7 @@ def _is_finite(array: mx.array) -> bool:
 
 def _are_finite(sums: list[mx.array]) -> bool:
     for total in sums:  # One at a time, so that each part's new values are freed before the next.
-        mx.eval(total)
+        eval_arrays(total)
     return all(math.isfinite(float(total)) for total in sums)
 
 

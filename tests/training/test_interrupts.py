@@ -136,15 +136,12 @@ def test_an_error_while_the_update_is_evaluated_changes_nothing(make, room, monk
     step = make(model, lambda m: m.weight.sum(), optimizer)
     step()
     before = frozen_copy(model.parameters(), optimizer.state)
-    evaluate = mx.eval
 
-    def failing(*trees):
-        if sys._getframe(1).f_globals is vars(update):
-            raise RuntimeError("out of memory")
-        evaluate(*trees)
+    def failing(*_):
+        raise RuntimeError("out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(mx, "eval", failing)
+        patch.setattr(update, "eval_arrays", failing)
         with pytest.raises(RuntimeError, match="out of memory"):
             step()
     assert_close([model.parameters(), optimizer.state], before, 0)
