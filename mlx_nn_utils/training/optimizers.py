@@ -1,6 +1,6 @@
 """Looking into an optimizer."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import mlx.nn as nn
@@ -9,20 +9,43 @@ from mlx.optimizers import Optimizer
 from .. import trees
 from ..state.snapshot import snapshot_of_call
 
+_LEAST_EPS = 1e-12
+_COUNTS = ("step", "ns_steps")
 
-def optimizer_settings(optimizer: Optimizer) -> list[tuple[str, str]]:
-    """Name the numbers that an optimizer works with beside its state for each weight."""
-    facts = []
+
+def settings_of(optimizer: Optimizer) -> Iterator[tuple[Optimizer, str, list[float]]]:
+    """Give the numbers that each part of an optimizer works with, beside its state per weight."""
     for each in optimizers_in(optimizer):
         settings = {name: value for name, value in vars(each).items() if not name.startswith("_")}
         settings |= {name: x for name, x in each.state.items() if not trees.is_branch(x)}
         for name, value in settings.items():
             numbers = [x.item() if getattr(x, "size", 0) == 1 else x for x in trees.leaves(value)]
             if all(isinstance(number, (int, float)) for number in numbers):
-                facts.append(
-                    (f"{type(each).__name__}'s {name}", ", ".join(f"{n:.9g}" for n in numbers))
-                )
-    return facts
+                yield each, name, numbers
+
+
+def describe_settings(optimizer: Optimizer) -> list[tuple[str, str]]:
+    """Word the settings, for the ranks to compare."""
+    return [
+        (f"{type(each).__name__}'s {name}", ", ".join(f"{number:.9g}" for number in numbers))
+        for each, name, numbers in settings_of(optimizer)
+    ]
+
+
+def is_tame(optimizer: Optimizer) -> bool:
+    """Tell whether finite state and a finite gradient norm must give a finite float32 update.
+
+    That holds for MLX's own optimizers when each rate and decay is below 1, and no eps is tiny: a
+    gradient is then below 2e19, and is at most divided by eps.
+    """
+    return all(
+        type(each).__module__.startswith("mlx.") for each in optimizers_in(optimizer)
+    ) and all(
+        isinstance(number, bool) or (_LEAST_EPS if name == "eps" else 0) <= number < 1
+        for _, name, numbers in settings_of(optimizer)
+        if name not in _COUNTS
+        for number in numbers
+    )
 
 
 def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:

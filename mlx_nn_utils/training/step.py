@@ -24,7 +24,7 @@ from .batches import Batch
 from .compiled import Compiled, Eager
 from .losses import Means, differentiate
 from .norm import gradient_norm, sharded_layers
-from .optimizers import optimizer_settings
+from .optimizers import describe_settings
 from .passes import BatchPass
 from .recomputing import check_policy
 from .replicas import Replicas
@@ -195,7 +195,7 @@ class TrainStep(Opaque):
                 reason = self._update_or_reason(means, weight, float(norm), transaction)
                 self._advice.note_step(reason)
                 if self._replicas.are_several:
-                    report.facts = optimizer_settings(self._optimizer)
+                    report.facts = describe_settings(self._optimizer)
                     report.facts.append(("max_grad_norm", str(self._max_grad_norm)))
                     report.cure = "Make the same changes to the optimizer on every rank."
             (transaction.skip if reason else transaction.commit)()

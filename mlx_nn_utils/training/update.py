@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,7 +17,7 @@ from ..state.snapshot import Snapshot, snapshot_of_call
 from .advice import Advice
 from .compiled import Compiled, Eager
 from .norm import in_parts, sum_of_all
-from .optimizers import add_missing_state, optimizers_in, weight_of
+from .optimizers import add_missing_state, is_tame, optimizers_in, weight_of
 from .transaction import Transaction
 
 _ALWAYS_ROOM = 32 * 2**20
@@ -45,7 +45,8 @@ class WholeUpdate(Opaque):
     Note [Rehearsal]
     To be able to refuse an update, the old values must outlive the new ones' evaluation, which
     doubles their memory. Where that would raise the peak, the update is first evaluated a part at
-    a time and thrown away, and then made for good, in the old values' place.
+    a time and thrown away, and then made for good, in the old values' place. An update that cannot
+    fail is spared that.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class WholeUpdate(Opaque):
         self._call = (Compiled if compile else Eager)(update, advice)
         self._initialised: frozenset[str] = frozenset()
         self._attempted: frozenset[str] = frozenset()
+        self._state_ids: list[int] = []
         self._is_evaluated = False
 
     def attempt(self, gradients: Weights, scale: float | None, undo: Transaction) -> str | None:
@@ -65,12 +67,16 @@ class WholeUpdate(Opaque):
             undo.protect(snapshot_of_call(self._optimizer).restore)
             add_missing_state(self._optimizer, self._model)
         run = partial(self._run, gradients, None if scale is None else mx.array(scale), undo)
-        before, sums, size = run()
-        self._is_evaluated = _has_room(size)
+        before, made = run()
+        needs_check = not (
+            made.has_full_range and self._has_own_state() and is_tame(self._optimizer)
+        )
+        sums = made.sums if needs_check else []
+        self._is_evaluated = _has_room(made.size)
         if self._is_evaluated:
             eval_arrays(sums, self._model.state, self._optimizer.state)
-            if _are_finite(sums):
-                return None
+        if not needs_check or (self._is_evaluated and _are_finite(sums)):
+            return None
         before.restore()
         self._is_evaluated = False
         if not _are_finite(sums) and (fault := self._find_fault(run)):
@@ -78,15 +84,19 @@ class WholeUpdate(Opaque):
         run()
         return None
 
-    def _run(self, gradients: Weights, scale: Any, undo: Transaction) -> tuple[Snapshot, Any, int]:
+    def _has_own_state(self) -> bool:
+        """Tell whether the optimizer's state is what the last step left, and so is finite."""
+        return self._state_ids == _state_ids(self._optimizer)
+
+    def _run(self, gradients: Weights, scale: Any, undo: Transaction) -> tuple[Snapshot, "_Made"]:
         states: list[Snapshot] = []
 
         def protect(state: Snapshot) -> None:
             undo.protect(state.restore)
             states.append(state)
 
-        sums, size = self._call(gradients, scale, before=protect)
-        return states[0], sums, size
+        made = self._call(gradients, scale, before=protect)
+        return states[0], made
 
     def _find_fault(self, run: Any) -> str | None:
         """Look leaf by leaf. A sum may merely have overflowed, or a value been infinite before."""
@@ -100,7 +110,7 @@ class WholeUpdate(Opaque):
         return None
 
     def finish(self) -> None:
-        self._initialised = self._attempted
+        self._initialised, self._state_ids = self._attempted, _state_ids(self._optimizer)
         if self._is_evaluated:
             return
         # At once, MLX would hold the old and the new optimizer state whole.
@@ -110,13 +120,22 @@ class WholeUpdate(Opaque):
         eval_arrays(self._model.state, self._optimizer.state)
 
     def forget(self) -> None:
-        self._initialised = frozenset()
+        self._initialised, self._state_ids = frozenset(), []
+
+
+class _Made(NamedTuple):
+    """What is known of an update's new values before they are evaluated."""
+
+    sums: list[mx.array]
+    """They are finite if all the values are."""
+    size: int
+    has_full_range: bool
+    """All are float32 or bfloat16."""
 
 
 def _apply(
     model: nn.Module, optimizer: Optimizer, tied: bool, gradients: Weights, scale: mx.array | None
-) -> tuple[list[mx.array], int]:
-    """Update, and give sums that are finite if all new values are, and those values' bytes."""
+) -> _Made:
     trainable = Trainable(model, tied)
     scaled = {
         name: (g if scale is None else g * scale).astype(trainable.weights[name].dtype)
@@ -125,13 +144,17 @@ def _apply(
     optimizer.update(model, trainable.tree_of(scaled))
     model.update(trainable.tree_of(dict(trees.named_leaves(model.trainable_parameters()))))
     groups = [list(group.values()) for group in _updated_arrays(model, optimizer) if group]
-    size = sum(x.nbytes for group in groups for x in group)
-    if all(type(each).__module__.startswith("mlx.") for each in optimizers_in(optimizer)):
-        # Under finite gradients, their state fails without the weight failing only in float16.
-        groups = [[x, *(s for s in state if s.dtype == mx.float16)] for x, *state in groups]
     parts = in_parts([sum(x.size for x in group) for group in groups])
-    sums = [sum_of_all([x for i in part for x in groups[i]], lambda x: x) for part in parts]
-    return sums, size
+    arrays = [x for group in groups for x in group]
+    return _Made(
+        [sum_of_all([x for i in part for x in groups[i]], lambda x: x) for part in parts],
+        sum(x.nbytes for x in arrays),
+        all(x.dtype in (mx.float32, mx.bfloat16) for x in arrays),
+    )
+
+
+def _state_ids(optimizer: Optimizer) -> list[int]:
+    return [id(each.state) for each in optimizers_in(optimizer) if len(optimizers_in(each)) == 1]
 
 
 def _updated_arrays(model: nn.Module, optimizer: Optimizer) -> list[Weights]:

@@ -12,7 +12,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx.optimizers import SGD
-from support import assert_close, frozen_copy
+from support import scalar_model
 
 from mlx_nn_utils import checkpoint_inplace, make_train_step
 from mlx_nn_utils.training import update
@@ -129,20 +129,22 @@ def test_the_first_interrupt_waits_for_the_step_and_a_second_does_not():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.parametrize("room", [True, False])
-def test_an_error_while_the_update_is_evaluated_changes_nothing(make, room, monkeypatch):
-    monkeypatch.setattr(update, "_has_room", lambda _: room)
-    model, optimizer = nn.Linear(1, 1), SGD(0.1, momentum=0.9)
-    step = make(model, lambda m: m.weight.sum(), optimizer)
-    step()
-    before = frozen_copy(model.parameters(), optimizer.state)
+@pytest.mark.parametrize(
+    ("room", "rate", "steps"), [(True, 0.5, 1), (False, 1, 1), (False, 0.5, 2)]
+)
+def test_an_error_while_the_update_is_evaluated_tears_no_step(make, room, rate, steps, monkeypatch):
+    """Only an update that needs no check, and has no room, is committed before it is evaluated."""
 
     def failing(*_):
         raise RuntimeError("out of memory")
 
+    monkeypatch.setattr(update, "_has_room", lambda _: room)
+    model, optimizer = scalar_model(w=mx.array(0.0)), SGD(rate)
+    step = make(model, lambda m: 2 * m.w, optimizer)
+    step()
     with monkeypatch.context() as patch:
         patch.setattr(update, "eval_arrays", failing)
         with pytest.raises(RuntimeError, match="out of memory"):
             step()
-    assert_close([model.parameters(), optimizer.state], before, 0)
+    assert (optimizer.step.item(), model.w.item()) == (steps, -2 * rate * steps)
     assert not step().skipped

@@ -9,6 +9,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
+from mlx.utils import tree_map
 from support import (
     Block,
     Tally,
@@ -194,6 +195,30 @@ def test_an_update_that_is_not_finite_is_never_committed(make, dtype, rate, caus
     assert optimizer.step.item() == 0
 
 
+def poisoned(optimizer):
+    optimizer.state = tree_map(lambda x: x * mx.nan if x.ndim else x, optimizer.state)
+
+
+@pytest.mark.usefixtures("_room")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer: setattr(optimizer, "learning_rate", float("nan")),
+        lambda optimizer: setattr(optimizer, "eps", 0),
+        lambda optimizer: setattr(optimizer, "betas", [0.9, -5]),
+        poisoned,
+    ],
+)
+def test_an_optimizer_that_goes_bad_after_good_steps_is_caught(make, change):
+    model, optimizer = nn.Embedding(4, 2), optim.Adam(0.1)
+    step = make(model, lambda m, rows: m(rows).sum(), optimizer)
+    assert not any(step(mx.array([1])).skipped for _ in range(3))
+    change(optimizer)
+    with warns_once("weight not finite"):
+        assert step(mx.array([2])).skipped
+    assert mx.isfinite(model.weight).all()
+
+
 @pytest.mark.usefixtures("_room")
 def test_optimizer_state_that_overflows_is_never_committed(make):
     model = scalar_model(w=mx.zeros(2, mx.float16))
@@ -223,9 +248,10 @@ def test_a_rehearsed_update_gives_the_same_weights(compiled, monkeypatch):
     assert_unchanged_by(False, scenario, 0, plain=True)
 
 
-def test_checking_a_large_update_does_not_hold_the_state_twice(make):
+@pytest.mark.parametrize("eps", [1e-8, 1e-20], ids=["unchecked", "rehearsed"])
+def test_a_large_update_does_not_hold_the_state_twice(make, eps):
     model = scalar_model(ws=[mx.ones((512, 512)) for _ in range(64)])
-    step = make(model, lambda m: sum(w.square().sum() for w in m.ws), optim.Adam(0.1))
+    step = make(model, lambda m: sum(w.square().sum() for w in m.ws), optim.Adam(0.1, eps=eps))
     step()
     assert measure(step).memory < 2 * 64  # With all old values held, it is 4 times the weights.
 
