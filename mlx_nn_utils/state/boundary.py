@@ -1,7 +1,7 @@
 """Where the search for state ends: at trusted code, and at objects marked as opaque."""
 
+import os
 import sys
-import sysconfig
 import weakref
 from collections.abc import Iterator
 from functools import lru_cache
@@ -9,6 +9,8 @@ from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 _T = TypeVar("_T")
 
@@ -33,8 +35,9 @@ def opaque(obj: _T) -> _T:
     recomputation, and only while a compiled step is traced.
 
     Args:
-        obj: Any object or function. A class is marked with all its instances. A list, dict or
-            tuple stays alive for good, since Python cannot watch for its end.
+        obj: Any object or function, but no module with trainable weights. A class is marked with
+            all its instances. A list, dict or tuple stays alive for good, since Python cannot
+            watch for its end.
 
     Example:
         >>> from mlx_nn_utils import remat
@@ -43,6 +46,11 @@ def opaque(obj: _T) -> _T:
         >>> runs
         ['run', 'run']
     """
+    if isinstance(obj, nn.Module) and tree_flatten(obj.trainable_parameters()):
+        raise ValueError(
+            f"[opaque] This {type(obj).__name__} has trainable weights, which must be followed. "
+            "Freeze it first, or mark only the attribute that is in the way."
+        )
     identity = id(obj)
     try:
         _marked[identity] = weakref.ref(obj, lambda _, pop=_marked.pop: pop(identity, None))  # type: ignore[misc]
@@ -67,7 +75,8 @@ def is_trusted(module_name: str | None) -> bool:
     if package not in sys.stdlib_module_names:
         return package in _TRUSTED_PACKAGES
     file = getattr(sys.modules.get(package), "__file__", None)
-    return file is None or file.startswith(sysconfig.get_path("stdlib"))
+    # A file of the user's may have the name of a standard module.
+    return not str(file).endswith(".py") or str(file).startswith(os.path.dirname(os.__file__))
 
 
 def is_dunder(name: Any) -> bool:

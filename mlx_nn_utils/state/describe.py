@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from .entries import Entry
-from .handlers import Slot, as_dict
+from .handlers import SlotMember, as_dict
 from .snapshot import Snapshot
 from .walk import ATOMS
 
@@ -56,7 +56,7 @@ def _members(entry: Entry, name: str) -> Iterator[tuple[str, Any]]:
         yield "", obj.__globals__
     elif isinstance(obj, MethodType):
         yield type(obj.__self__).__name__, obj.__self__
-    elif isinstance(obj, Slot):
+    elif isinstance(obj, SlotMember):
         yield f"{type(obj.owner).__name__}.{obj.member.__name__}", entry.contents[0]
     elif isinstance(obj, (dict, type)):
         prefix = obj.__name__ if isinstance(obj, type) else name

@@ -1,41 +1,23 @@
 """How to look inside each kind of Python object, and how to write its contents back."""
 
 import array
-import enum
 import gc
-import numbers
 import pickle
 import random
 import sys
-import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
-
-from .boundary import Opaque, is_trusted, names_used_by
 
 MISSING: Any = type("Missing", (), {"__slots__": ()})()
 """Stands for a name, slot or cell that holds nothing."""
-
-MAX_NUMPY_BYTES = 2**20
-"""A larger NumPy array is taken to be a data set, and its contents are not copied."""
-
-# Objects that talk to other threads or to the outside must never be wound back.
-_LIVE_PACKAGES = frozenset(
-    {"_io", "_thread", "asyncio", "concurrent", "io", "logging", "multiprocessing", "queue"}
-    | {"socket", "subprocess", "threading", "tqdm", "unittest"}
-)
-_VALUE_PACKAGES = frozenset({"pathlib", "typing"})
-_INTERCEPTORS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
-_VALUE_TYPES = (str, bytes, numbers.Number, enum.Enum)
 
 
 def _nothing(_: Any) -> list[Any]:
@@ -110,7 +92,7 @@ def _write_variable(variable: ContextVar[Any], contents: list[Any]) -> None:
         variable.set(contents[0])
 
 
-class Slot:
+class SlotMember:
     """One entry of an object's ``__slots__``."""
 
     __slots__ = ("member", "owner")
@@ -187,8 +169,8 @@ CACHE = TypeHandler(
 )
 """An ``lru_cache``, whose filling can be noticed but not undone."""
 _DICT_VIEWS: tuple[Any, ...] = ({}.keys(), {}.values(), {}.items())
-_NDARRAY = TypeHandler(lambda a: [a.shape, a.dtype.str, a.tobytes()], _write_ndarray, copied=True)
-_PLAIN: dict[type, TypeHandler] = {
+NDARRAY = TypeHandler(lambda a: [a.shape, a.dtype.str, a.tobytes()], _write_ndarray, copied=True)
+BY_TYPE: dict[type, TypeHandler] = {
     types.CellType: TypeHandler(_read_cell, _write_cell),
     ContextVar: TypeHandler(_read_variable, _write_variable),
     type(cache(abs)): CACHE,
@@ -204,9 +186,9 @@ _PLAIN: dict[type, TypeHandler] = {
     property: _attributes("fget", "fset", "fdel"),
     type(mx.vmap(abs)): TypeHandler(parts=_transformed_parts),
     mx.custom_function: TypeHandler(parts=_transformed_parts),
-    Slot: TypeHandler(Slot.read, Slot.write),
+    SlotMember: TypeHandler(SlotMember.read, SlotMember.write),
 }
-_BASES: dict[type, TypeHandler] = {
+BY_BASE: dict[type, TypeHandler] = {
     dict: TypeHandler(_read_dict, _write_dict),
     defaultdict: TypeHandler(_read_dict, _write_dict, lambda obj: [obj.default_factory]),
     list: TypeHandler(list, partial(_refill, list.extend)),
@@ -226,11 +208,11 @@ _BASES: dict[type, TypeHandler] = {
 }
 
 
-def _numpy_handler(cls: type) -> TypeHandler | None:
+def numpy_handler(cls: type) -> TypeHandler | None:
     """Know NumPy's types by name, so that importing this library does not import NumPy."""
     names = {base.__name__ for base in cls.__mro__}
     if "ndarray" in names:
-        return _NDARRAY
+        return NDARRAY
     if "Generator" in names:
         return _attributes("bit_generator")
     if "BitGenerator" in names:
@@ -243,78 +225,3 @@ def _numpy_handler(cls: type) -> TypeHandler | None:
     if "RandomState" in names:
         return _generator(lambda g: g.get_state(legacy=False), lambda g, state: g.set_state(state))
     return None
-
-
-class Layout(NamedTuple):
-    """Where the instances of a class keep things."""
-
-    handler: TypeHandler
-    """For all but the attributes."""
-    attributes: Callable[[Any], dict[str, Any]] | None = None
-    slots: tuple[types.MemberDescriptorType, ...] = ()
-    followed_classes: tuple[type, ...] = ()
-    """The class and its bases, less the trusted ones."""
-    trusted_names: frozenset[str] = frozenset()
-    """The attributes that the trusted ones read."""
-    plain_access: bool = False
-    """``obj.name`` reads nothing but that name."""
-
-
-def _own_dict(obj: Any) -> Any:
-    return object.__getattribute__(obj, "__dict__")
-
-
-def _instance_layout(cls: type) -> Layout | None:
-    bases = cls.__mro__[:-1]
-    handler = next((_BASES[base] for base in bases if base in _BASES), None)
-    attributes = _own_dict if any("__dict__" in vars(base) for base in bases) else None
-    slots = tuple(
-        member
-        for base in bases
-        if "__slots__" in vars(base)
-        for member in vars(base).values()
-        if isinstance(member, types.MemberDescriptorType)
-    )
-    followed = tuple(base for base in bases if not is_trusted(base.__module__))
-    if not (handler or attributes or slots or any(map(_has_python_methods, followed))):
-        return None
-    names = frozenset().union(*(names_used_by(base) for base in bases if base not in followed))
-    intercepts = any(
-        isinstance(vars(base).get(name), types.FunctionType) or name == "__getattr__"
-        for base in bases
-        if base is not nn.Module
-        for name in _INTERCEPTORS & vars(base).keys()
-    )
-    plain = not intercepts and (handler is None or issubclass(cls, nn.Module))
-    return Layout(handler or TypeHandler(), attributes, slots, followed, names, plain)
-
-
-def _has_python_methods(cls: type) -> bool:
-    return any(isinstance(member, types.FunctionType) for member in vars(cls).values())
-
-
-@lru_cache(maxsize=4096)
-def _layout_of_type(cls: type) -> Layout | None:
-    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
-    if cls in _PLAIN or "numpy" in packages:
-        handler = _PLAIN.get(cls) or _numpy_handler(cls)
-        return handler and Layout(handler)
-    if issubclass(cls, threading.local):
-        return (_instance_layout(cls) or Layout(TypeHandler()))._replace(attributes=vars)
-    is_live = bool(packages & _LIVE_PACKAGES)
-    is_value = (
-        issubclass(cls, _VALUE_TYPES) or str(cls.__module__).partition(".")[0] in _VALUE_PACKAGES
-    )
-    if issubclass(cls, Opaque) or (is_trusted(cls.__module__) and (is_live or is_value)):
-        return None
-    layout = _instance_layout(cls)
-    # In the user's subclass of a thread or a logger, only the user's own attributes count.
-    return layout._replace(trusted_names=frozenset()) if layout and is_live else layout
-
-
-def layout_of(obj: Any) -> Layout | None:
-    """Tell how to look inside ``obj``; None if it is a plain value or cannot be looked into."""
-    layout = _layout_of_type(type(obj))  # type: ignore[arg-type]
-    if layout and layout.handler is _NDARRAY:
-        return None if obj.nbytes > MAX_NUMPY_BYTES or obj.dtype.hasobject else layout
-    return layout

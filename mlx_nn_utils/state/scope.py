@@ -8,17 +8,11 @@ found so far names. Methods are attributes, so they bring more code, until nothi
 some code reflects, as with ``vars(x)``, every escaped object gives up all its attributes.
 """
 
-import copy
-import dataclasses
 import inspect
 import operator
 import os
-import pickle
 import random
-import secrets
 import sys
-import time
-import uuid
 from collections.abc import Iterable
 from enum import EnumMeta
 from functools import lru_cache
@@ -31,30 +25,11 @@ import mlx.core as mx
 from .boundary import is_dunder, is_trusted, names_used_by
 from .code import CONSTRUCTORS, EQUALITY, Key, Steps, Uses, attribute_names, uses_of
 from .entries import Entry, Names
-from .handlers import DICT, MISSING, Layout, Slot, layout_of
+from .handlers import DICT, MISSING, SlotMember
+from .layouts import Layout, layout_of
+from .special import REFLECTORS, UNREPEATABLE
 from .walk import ATOMS, FIXED, FUNCTION, Walk
 
-_REFLECTORS = frozenset(
-    map(
-        id,
-        (
-            *(getattr, hasattr, setattr, delattr, vars, dir, copy.copy, copy.deepcopy),
-            *(dataclasses.asdict, dataclasses.astuple, dataclasses.replace, pickle.dumps),
-            *(operator.attrgetter, operator.methodcaller, inspect.getmembers),
-        ),
-    )
-)
-_UNREPEATABLE = {
-    id(getattr(module, name)): f"{module.__name__}.{name}"
-    for module, names in (
-        (time, ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns")),
-        (os, ("urandom",)),
-        (random, ("SystemRandom",)),
-        (secrets, ("randbelow", "token_bytes", "token_hex")),
-        (uuid, ("uuid1", "uuid4")),
-    )
-    for name in names
-}
 # A dataclass's repr and equality name all its fields. A repr is taken to change no result.
 _NOT_IMPLICIT = frozenset(
     {*CONSTRUCTORS, *EQUALITY, "__repr__", "__del__", "__init_subclass__", "__annotate_func__"}
@@ -82,7 +57,7 @@ class Scope(Walk):
             entry.parts.append(attributes := layout.attributes(obj))
             self._open(attributes, attributes, layout.trusted_names)
         for member in layout.slots:
-            self._offer(member.__name__, Slot(obj, member), layout.trusted_names)
+            self._offer(member.__name__, SlotMember(obj, member), layout.trusted_names)
         if layout.followed_classes and self._first_time(type(obj), None):
             self._open_classes(layout.followed_classes, layout.trusted_names)
 
@@ -145,10 +120,10 @@ class Scope(Walk):
 
     def _note_special(self, obj: Any) -> None:
         """Account for what a few trusted callables read."""
-        if id(obj) in _REFLECTORS or type(obj) in (operator.attrgetter, operator.methodcaller):
+        if id(obj) in REFLECTORS or type(obj) in (operator.attrgetter, operator.methodcaller):
             self._reflect()
-        elif id(obj) in _UNREPEATABLE:
-            self.unrepeatable.append(_UNREPEATABLE[id(obj)])
+        elif id(obj) in UNREPEATABLE:
+            self.unrepeatable.append(UNREPEATABLE[id(obj)])
         elif obj is mx.checkpoint:
             self.met.append(obj)
         elif obj is os.getenv:
@@ -256,7 +231,7 @@ class Scope(Walk):
         elif instance is None or isinstance(value, staticmethod):
             return
         elif isinstance(value, MemberDescriptorType):
-            slot = Slot(instance, value)
+            slot = SlotMember(instance, value)
             self._follow(self._content(slot), rest)
         else:
             accessors = (value.fget, value.fset, value.fdel) if type(value) is property else [value]

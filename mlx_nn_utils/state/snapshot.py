@@ -13,7 +13,7 @@ import mlx.core as mx
 from .._mlx.handles import alias, node_id, overwrite, random_key, set_random_key
 from .boundary import Opaque
 from .entries import Entry
-from .handlers import Slot
+from .handlers import SlotMember
 from .scope import Scope
 from .walk import Walk
 
@@ -140,7 +140,7 @@ class Snapshot(Opaque):
 
     def _held_by(self, roots: list[Any]) -> set[int]:
         entries = {id(e.obj): e for e in self.entries if not isinstance(e.obj, _CODE)}
-        slots = [e.obj for e in self.entries if isinstance(e.obj, Slot)]
+        slots = [e.obj for e in self.entries if isinstance(e.obj, SlotMember)]
         held, queue = set(), list(roots)
         for obj in queue:
             if id(obj) not in held:

@@ -8,7 +8,8 @@ import mlx.core as mx
 
 from .boundary import marked_ids
 from .entries import Entry
-from .handlers import DICT, Layout, Slot, TypeHandler, layout_of
+from .handlers import DICT, SlotMember, TypeHandler
+from .layouts import Layout, layout_of
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 FIXED = TypeHandler()
@@ -79,7 +80,7 @@ class Walk:
         return entry
 
     def _visit_object(self, obj: Any, layout: Layout) -> None:
-        parts = layout.handler.parts(obj) + [Slot(obj, member) for member in layout.slots]
+        parts = layout.handler.parts(obj) + [SlotMember(obj, member) for member in layout.slots]
         if layout.attributes:
             parts.append(layout.attributes(obj))
         self._add_whole(obj, layout.handler, parts)

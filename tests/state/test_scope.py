@@ -462,3 +462,10 @@ def test_spawned_generators_are_wound_back():
         return mx.grad(fn)(mx.array(1.0)), fn(mx.array(1.0))
 
     assert_unchanged_by(remat, scenario)
+
+
+def test_trainable_weights_cannot_be_made_opaque():
+    with pytest.raises(ValueError, match="Linear has trainable weights"):
+        opaque(nn.Linear(1, 1))
+    frozen = nn.Linear(1, 1).freeze()
+    assert len(snapshot_of_call(opaque(frozen)).arrays) == 1
