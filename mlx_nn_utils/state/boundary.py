@@ -46,7 +46,8 @@ def opaque(obj: _T) -> _T:
         >>> runs
         ['run', 'run']
     """
-    if isinstance(obj, nn.Module) and tree_flatten(obj.trainable_parameters()):
+    module: Any = obj
+    if isinstance(obj, nn.Module) and tree_flatten(module.trainable_parameters()):
         raise ValueError(
             f"[opaque] This {type(obj).__name__} has trainable weights, which must be followed. "
             "Freeze it first, or mark only the attribute that is in the way."
