@@ -8,6 +8,7 @@ found so far names. Methods are attributes, so they bring more code, until nothi
 some code reflects, as with ``vars(x)``, every escaped object gives up all its attributes.
 """
 
+import builtins
 import inspect
 import operator
 import os
@@ -101,7 +102,7 @@ class Scope(Walk):
         self._learn(uses.names)
         for name, steps in uses.global_paths:
             value = self._member(fn.__globals__, name)
-            self._start(fn.__builtins__.get(name, MISSING) if value is MISSING else value, steps)  # type: ignore[attr-defined]
+            self._start(vars(builtins).get(name, MISSING) if value is MISSING else value, steps)
         for name, steps in uses.cell_paths:
             entry.parts.append(cells[name])
             self._start(self._content(cells[name]), steps)
