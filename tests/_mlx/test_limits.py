@@ -51,6 +51,10 @@ def test_a_step_holds_the_limits_and_puts_them_back(wired, own, own_wired, held,
 
 
 def test_buffers_of_changing_shapes_do_not_pile_up():
+    mx.eval(mx.ones((1000, 64)) + 1)
+    mx.synchronize()
+    if not mx.get_cache_memory():
+        pytest.skip("this MLX keeps no freed buffers on this device")
     step = make_train_step(
         nn.Linear(64, 64), lambda m, x: m(x).square().sum(), SGD(0), compile=False
     )
