@@ -1,99 +1,109 @@
-"""SmolLM2-135M in float32: the example's loss, beside mlx-lm's checkpointing and default loss."""
+"""One batch's loss and gradients through ``lm``, beside mlx-lm's checkpointing and default loss."""
 
-import runpy
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_map_with_path
-from mlx_lm import load
-from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
-from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.tuner.trainer import default_loss
 
-from mlx_nn_utils import checkpoint_inplace
+from mlx_nn_utils import lm
 from mlx_nn_utils.commands.measuring import relative_error
 
+from .language_models import (
+    checkpointed,
+    small_qwen,
+    smol_lm,
+    stock_checkpointed,
+    text_batch,
+    with_lora,
+)
 from .measure import Contenders, Figure, race
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ROOT = Path(__file__).parents[1]
-_lm_loss = runpy.run_path(str(_ROOT / "examples" / "lm_loss.py"))["lm_loss"]
+_WAYS: dict[str, Callable[[Any], Any]] = {
+    "plain": lambda model: model,
+    "mlx-lm": stock_checkpointed,
+    "checkpointed": checkpointed,
+    "streamed": lm.stream_inplace,
+}
 
 
 def run(rounds: int) -> Iterator[Figure]:
-    for title, length, lora, compiled, memory, time in (
-        ("LoRA, 512 tokens", 512, True, False, 1 / 3.5, 1.1),
-        ("LoRA, 512 tokens, compiled", 512, True, True, 1 / 3.5, 1.1),
-        ("LoRA, 1,024 tokens", 1024, True, False, 1 / 3, None),
-        ("All weights, 512 tokens", 512, False, False, 1 / 1.3, None),
+    for title, way, batch, compiled, memory, time in (
+        ("LoRA, 512 tokens", "checkpointed", text_batch(512), False, 1 / 5, 1.0),
+        ("LoRA, 512 tokens, compiled", "checkpointed", text_batch(512), True, 1 / 5, 1.0),
+        (
+            "LoRA, 512 tokens, 7 in 8 masked",
+            "checkpointed",
+            text_batch(512, 7 / 8),
+            False,
+            0.2,
+            0.9,
+        ),
+        ("LoRA, 2,048 tokens", "streamed", text_batch(2048), False, 1 / 8, 1.0),
     ):
-        result = race(title, contenders(length, lora=lora, compiled=compiled), rounds)
-        yield result.figure("memory", "mlx_nn_utils", "mlx-lm", memory)
-        yield result.figure("memory", "mlx_nn_utils", "plain")
-        yield result.figure("time", "mlx_nn_utils", "mlx-lm", time)
+        result = race(title, contenders(adapted, ["mlx-lm", way], batch, compiled), rounds)
+        yield result.figure("memory", way, "mlx-lm", memory)
+        yield result.figure("time", way, "mlx-lm", time)
+    steps = contenders(smol_lm, ["mlx-lm", "checkpointed"], text_batch(512))
+    yield race("All weights, 512 tokens", steps, 1).figure("memory", "checkpointed", "mlx-lm")
+    yield from _long_context()
+    yield from _gated_delta(rounds)
     yield _dropout_error()
 
 
+def adapted(blocks: int | None = None, dropout: float = 0.0) -> Any:
+    """Give SmolLM2 with adapters."""
+    return with_lora(smol_lm(blocks), dropout)
+
+
 def contenders(
-    length: int, lora: bool = True, compiled: bool = False, dropout: float = 0.0
+    build: Callable[[], Any], ways: list[str], batch: Any, compiled: bool = False
 ) -> Contenders:
-    """Make the three ways to get one batch's loss and gradients."""
-    plain, tokenizer = _load(lora, dropout)
-    theirs, ours = _load(lora, dropout)[0], _load(lora, dropout)[0]
-    # grad_checkpoint patches a class, so mlx-lm's blocks get one of their own.
-    own_class = type("Block", (type(theirs.layers[0]),), {})
-    for their_block, our_block in zip(theirs.layers, ours.layers, strict=True):
-        object.__setattr__(their_block, "__class__", own_class)
-        checkpoint_inplace(our_block)
-    grad_checkpoint(theirs.layers[0])
-    text = tokenizer.encode((_ROOT / "LICENSE").read_text())
-    batch = mx.array([(text * length)[: length + 1]]), mx.array([[0, length]])
-    return {
-        "plain": _step(plain, default_loss, batch, compiled),
-        "mlx-lm": _step(theirs, default_loss, batch, compiled),
-        "mlx_nn_utils": _step(ours, _lm_loss, batch, compiled),
-    }
+    """Make ways to get one batch's loss and gradients, each on a model of its own."""
+    steps = {}
+    for way in ways:
+        model = _WAYS[way](build())
+        loss = default_loss if way in ("plain", "mlx-lm") else lm.make_loss(model)
+        step = partial(_loss_and_gradients, model, loss)
+        state = [model.state, mx.random.state]
+        steps[way] = partial(mx.compile(step, state, state) if compiled else step, *batch)
+    return dict(steps)
 
 
-def _load(lora: bool, dropout: float) -> tuple[Any, Any]:
-    model, tokenizer = load(MODEL)[:2]
-    model.set_dtype(mx.float32)
-    if lora:
-        mx.random.seed(0)
-        model.freeze()
-        config = {"rank": 8, "scale": 20.0, "dropout": dropout}
-        linear_to_lora_layers(model, len(model.layers), config)
-        model.update(tree_map_with_path(_as_if_trained, model.trainable_parameters()))
-    mx.eval(model.parameters())
-    return model.train(), tokenizer
+def _loss_and_gradients(model: Any, loss: Any, *batch: mx.array) -> Any:
+    (value, _), gradients = nn.value_and_grad(model, loss)(model, *batch)
+    return value, gradients
 
 
-def _as_if_trained(path: str, weight: mx.array) -> mx.array:
-    """Fresh adapters have lora_b at 0, which makes half of the gradients 0."""
-    return 1e-3 * mx.random.normal(weight.shape) if path.endswith("lora_b") else weight
+def _long_context() -> Iterator[Figure]:
+    build = partial(adapted, blocks=4)
+    steps = contenders(build, ["mlx-lm", "streamed"], text_batch(8192))
+    result = race("LoRA, 4 blocks, 8,192 tokens", steps, 1)
+    yield result.figure("memory", "streamed", "mlx-lm")
+    yield result.figure("time", "streamed", "mlx-lm")
+    quarter = race("", contenders(build, ["streamed"], text_batch(2048)), 1)
+    result.samples["itself at 2,048 tokens"] = quarter.samples["streamed"]
+    yield result.figure("memory", "streamed", "itself at 2,048 tokens", 4)
 
 
-def _step(model: Any, loss: Any, batch: Any, compiled: bool) -> Callable[[], Any]:
-    def step(*batch: mx.array) -> Any:
-        (value, _), gradients = nn.value_and_grad(model, loss)(model, *batch)
-        return value, gradients
-
-    state = [model.state, mx.random.state]
-    return partial(mx.compile(step, state, state) if compiled else step, *batch)
+def _gated_delta(rounds: int) -> Iterator[Figure]:
+    batch = mx.random.randint(0, 1024, (1, 513)), mx.array([[1, 512]])
+    steps = contenders(lambda: with_lora(small_qwen()), ["checkpointed", "streamed"], batch)
+    result = race("A small Qwen3.5, LoRA, 512 tokens", steps, rounds)
+    yield result.figure("memory", "streamed", "checkpointed", 1 / 8)
+    yield result.figure("time", "streamed", "checkpointed")
 
 
 def _dropout_error() -> Figure:
     gradients = {}
-    for name, step in contenders(512, dropout=0.05).items():
+    ways = ["plain", "mlx-lm", "checkpointed"]
+    for name, step in contenders(partial(adapted, dropout=0.05), ways, text_batch(512)).items():
         mx.random.seed(0)
         gradients[name] = step()[1]
         mx.eval(gradients[name])
-    ours, theirs = (
-        relative_error(gradients[n], gradients["plain"]) for n in ("mlx_nn_utils", "mlx-lm")
-    )
+    theirs, ours = (relative_error(gradients[name], gradients["plain"]) for name in ways[1:])
     return Figure(
-        "LoRA, dropout 0.05: gradient error of mlx_nn_utils", "", [ours], "mlx-lm", [theirs]
+        "LoRA, dropout 0.05: gradient error of checkpointed", "", [ours], "mlx-lm", [theirs]
     )

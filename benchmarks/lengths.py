@@ -6,21 +6,25 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure as Canvas
 
-from .finetune import contenders
+from .finetune import adapted, contenders
+from .language_models import text_batch
 from .measure import Figure, Race, race
 
 LENGTHS = (128, 256, 512, 1024, 2048)
 _LABELS = {
-    "plain": "No checkpointing",
     "mlx-lm": "mlx-lm's grad_checkpoint",
-    "mlx_nn_utils": "checkpoint_inplace and chunked_loss",
+    "checkpointed": "lm.make_loss and checkpoint_inplace",
+    "streamed": "lm.make_loss and lm.stream_inplace",
 }
 
 
 def run(plot: Path) -> Iterator[Figure]:
-    races = {n: race(f"LoRA, {n:,} tokens", contenders(n), rounds=1) for n in LENGTHS}
+    races = {
+        n: race(f"LoRA, {n:,} tokens", contenders(adapted, list(_LABELS), text_batch(n)), rounds=1)
+        for n in LENGTHS
+    }
     draw(races, plot)
-    return (result.figure("memory", "mlx_nn_utils", "mlx-lm") for result in races.values())
+    return (result.figure("memory", "streamed", "mlx-lm") for result in races.values())
 
 
 def draw(races: dict[int, Race], path: Path) -> None:

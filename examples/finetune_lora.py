@@ -11,20 +11,18 @@ import json
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from corpus import count, read_text, windows
-from lm_loss import has_plain_head, lm_loss
 from mlx.optimizers import Adam
 from mlx.utils import tree_flatten
 from mlx_lm import load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from tqdm import trange
 
-from mlx_nn_utils import checkpoint_inplace, make_train_step
+from mlx_nn_utils import checkpoint_inplace, lm, make_train_step
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -56,8 +54,6 @@ def load_model(name: str, lora: dict[str, Any]) -> tuple[Any, Any]:
         raise SystemExit(f"Cannot load --model {name}: {error}") from None
     if mx.default_device() == mx.cpu:
         model.set_dtype(mx.float32)  # 16-bit matrix products are very slow on a CPU.
-    if not has_plain_head(model):
-        raise SystemExit(f"{name} has a head of another kind. Write it in head_of in lm_loss.py.")
     model.freeze()
     mx.random.seed(0)  # Every rank starts from the same adapters,
     linear_to_lora_layers(model, len(model.layers), lora)
@@ -71,7 +67,7 @@ def load_model(name: str, lora: dict[str, Any]) -> tuple[Any, Any]:
 def train(model: Any, batches: Iterator[mx.array], options: argparse.Namespace) -> list[float]:
     step = make_train_step(
         model,
-        partial(lm_loss, chunk_size=options.chunk_size),
+        lm.make_loss(model, chunk_size=options.chunk_size),
         Adam(options.learning_rate),
         micro_batches=options.micro_batches,
         max_grad_norm=1.0,

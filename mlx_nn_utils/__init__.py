@@ -1,7 +1,7 @@
 """Training utilities for MLX whose gradients are those of the plain computation."""
 
-from . import policies
-from .chunking.chunked import chunked_loss
+from . import lm, policies
+from .chunking.chunked import chunked_loss, chunked_map
 from .chunking.cut_point import CutPoint
 from .chunking.nonzero import nonzero_mean, nonzero_scale
 from .distributed.averager import GradientAverager
@@ -34,7 +34,9 @@ __all__ = [
     "checkpoint_block",
     "checkpoint_inplace",
     "chunked_loss",
+    "chunked_map",
     "contains_array_leaf",
+    "lm",
     "make_eval_step",
     "make_train_step",
     "mark_sharding",

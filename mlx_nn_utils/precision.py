@@ -60,7 +60,9 @@ stop_gradient = float64_safe(mx.stop_gradient)
 zeros_like = float64_safe(mx.zeros_like)
 cast = float64_safe(mx.array.astype)
 add = float64_safe(mx.add)
+multiply = float64_safe(mx.multiply)
 stack = float64_safe(mx.stack)
+concatenate = float64_safe(mx.concatenate)
 
 
 @float64_safe
@@ -80,7 +82,13 @@ def widen(array: mx.array) -> mx.array:
 
 
 @float64_safe
-def total(parts: list[mx.array]) -> mx.array:
-    """Add arrays of one shape, in at least float32."""
+def wide_total(parts: list[mx.array]) -> mx.array:
+    """Add arrays of one shape. A floating-point sum is at least float32, and stays so."""
     stacked = mx.stack(parts)
-    return widen(stacked).sum(0).astype(stacked.dtype) if is_float(stacked) else stacked.sum(0)
+    return (widen(stacked) if is_float(stacked) else stacked).sum(0)
+
+
+@float64_safe
+def total(parts: list[mx.array]) -> mx.array:
+    """Add floating-point arrays of one shape, and round only the sum to their dtype."""
+    return wide_total(parts).astype(mx.stack(parts).dtype)

@@ -36,7 +36,7 @@ def test_a_row_has_the_spread_and_the_verdict(target, verdict):
 
 def test_the_drawing_labels_each_peak(tmp_path):
     lengths = pytest.importorskip("benchmarks.lengths", exc_type=ModuleNotFoundError)
-    peaks = {"plain": 1234, "mlx-lm": 456, "mlx_nn_utils": 78}
+    peaks = {"mlx-lm": 1234, "checkpointed": 456, "streamed": 78}
     result = Race("", {name: {"memory": [peak]} for name, peak in peaks.items()})
     lengths.draw({128: result, 256: result}, tmp_path / "new" / "plot.svg")
     drawing = (tmp_path / "new" / "plot.svg").read_text()

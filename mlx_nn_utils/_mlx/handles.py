@@ -59,6 +59,11 @@ def node_id(array: mx.array) -> int:
     return _word_at(id(array) + _node_offset()).value
 
 
+def address_of(array: mx.array) -> int:
+    """Give the address of the C++ ``array`` in the Python object."""
+    return id(array) + _node_offset()
+
+
 def random_key() -> mx.array:
     """Give the handle of the global random key."""
     state: Any = mx.random.state

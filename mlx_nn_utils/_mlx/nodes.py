@@ -70,6 +70,11 @@ wait_for_rest = _passthrough(0, outlasts_vmap=True)
 wait_for_first = _passthrough(1, outlasts_vmap=True)
 
 
+def own_node(array: mx.array) -> mx.array:
+    """Give the same value under another identity."""
+    return passthrough([array])[0]
+
+
 def track_use(array: mx.array) -> tuple[mx.array, Callable[[], object | None]]:
     """Cut ``array`` off from gradients, if it is floating-point, and watch for its use.
 

@@ -1,4 +1,4 @@
-"""Slicing trees of arrays along their first axis, with gradients of each piece's own size."""
+"""Slicing arrays and trees of them, with gradients of each piece's own size."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,21 +16,23 @@ _MAX_WAYS = 10
 def split_rows(tree: Any, starts: Sequence[int]) -> list[Any]:
     """Cut ``tree`` before each of ``starts``. Scalars and other leaves go into every piece."""
     columns = [
-        _split(leaf, starts) if has_rows(leaf) else [leaf] * (len(starts) + 1)
+        split(leaf, starts) if has_rows(leaf) else [leaf] * (len(starts) + 1)
         for leaf in trees.leaves(tree)
     ]
     return [trees.with_leaves(tree, piece) for piece in zip(*columns, strict=True)]
 
 
 @float64_safe
-def _split(array: mx.array, starts: Sequence[int]) -> list[mx.array]:
+def split(array: mx.array, starts: Sequence[int], axis: int = 0) -> list[mx.array]:
+    """Cut ``array`` before each of ``starts``."""
     if len(starts) < _MAX_WAYS:
-        return list(mx.split(array, list(starts))) if starts else [array]
+        return list(mx.split(array, list(starts), axis)) if starts else [array]
     width = len(starts) // _MAX_WAYS + 1
     outer = list(starts[width - 1 :: width])
     pieces = []
-    for i, (part, offset) in enumerate(zip(mx.split(array, outer), [0, *outer], strict=True)):
-        pieces += _split(part, [s - offset for s in starts[i * width : (i + 1) * width - 1]])
+    parts = mx.split(array, outer, axis)
+    for i, (part, offset) in enumerate(zip(parts, [0, *outer], strict=True)):
+        pieces += split(part, [s - offset for s in starts[i * width : (i + 1) * width - 1]], axis)
     return pieces
 
 

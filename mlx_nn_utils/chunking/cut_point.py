@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from .. import trees
 from .._mlx.handles import alias, node_id
-from .._mlx.nodes import Arrays, passthrough, pull_back
+from .._mlx.nodes import Arrays, own_node, pull_back
 from .._mlx.order import after, memory_barrier
 from ..engine.region import Region
 from ..engine.rules import Call, connect
@@ -41,7 +41,7 @@ class CutPoint:
             found = [getattr(leaf, "dtype", type(leaf).__name__) for leaf in leaves]
             raise TypeError(f"[CutPoint] x must be a floating-point array, but holds {found}.")
         # A node of its own tells the cut from other uses of x.
-        self._x = trees.map_leaves(_own_node, x)
+        self._x = trees.map_leaves(own_node, x)
         self.zero_grad()
 
     def tensor(self) -> Any:
@@ -117,10 +117,6 @@ class CutPoint:
 _HINT = " (combine a list of them first, with sum or nonzero_mean)"
 
 
-def _own_node(array: mx.array) -> mx.array:
-    return passthrough([array])[0]
-
-
 def _scalar_loss(loss_fn: Callable[[Any], Any], x: Any) -> mx.array:
     loss = loss_fn(x)
     if not is_float(loss) or loss.size != 1:
@@ -129,7 +125,7 @@ def _scalar_loss(loss_fn: Callable[[Any], Any], x: Any) -> mx.array:
             f"[CutPoint] loss_fn must return a floating-point scalar array, but gave {found}. "
             "Reduce it with sum() or mean()."
         )
-    return _own_node(as_scalar(loss))
+    return own_node(as_scalar(loss))
 
 
 @float64_safe

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from .._mlx.handles import node_id
-from .._mlx.nodes import Arrays, Axes, Demand, Node, Tangents, custom, pull_back, zeros
+from .._mlx.nodes import Arrays, Axes, Demand, Node, Tangents, custom, own_node, pull_back, zeros
 from .._mlx.order import after, barrier, gradient_barrier
-from ..precision import add, cast, float64_safe, is_float, stop_gradient, widen
+from ..precision import add, cast, float64_safe, is_float, multiply, stop_gradient, widen
 
 
 class Call(NamedTuple):
@@ -25,6 +25,8 @@ class Call(NamedTuple):
     fn: Node
     inputs: Arrays
     outputs: Arrays
+    slopes: Sequence[int] = ()
+    """The inputs whose gradients are known, and follow as further inputs. See Note [Slopes]."""
 
 
 class _Step(NamedTuple):
@@ -33,6 +35,7 @@ class _Step(NamedTuple):
     fn: Node
     reads: list[int]
     writes: range
+    slopes: Sequence[int]
 
 
 def connect(calls: Sequence[Call]) -> Arrays:
@@ -50,7 +53,8 @@ def connect(calls: Sequence[Call]) -> Arrays:
     steps, start = [], len(inputs)
     for call in calls:
         writes = range(start, start + len(call.outputs))
-        steps.append(_Step(call.fn, [positions[node_id(x)] for x in call.inputs], writes))
+        reads = [positions[node_id(x)] for x in call.inputs]
+        steps.append(_Step(call.fn, reads, writes, call.slopes))
         positions.update(zip(map(node_id, call.outputs), writes, strict=True))
         start = writes.stop
     return _Sequence(steps, len(inputs)).attach([*inputs.values(), *outputs]) if outputs else []
@@ -117,7 +121,7 @@ class _Sequence:
             in_axes = tuple(axes[p] for p in step.reads)
             if all(axis is None for axis in in_axes):
                 continue
-            steps[i] = step._replace(fn=partial(_batched, step.fn, in_axes))
+            steps[i] = step._replace(fn=partial(_batched, step.fn, in_axes), slopes=())
             for p in step.writes:
                 arrays[p], axes[p] = _batch_first(arrays[p], axes[p], size), 0
         return _Sequence(steps, self._input_count).attach(arrays), axes[self._input_count :]
@@ -132,10 +136,25 @@ def _step_back(
     if not cotangents or not targets:
         return []
     inputs = [after(arrays[p], token) for p in step.reads]
-    for k, gradient in zip(targets, pull_back(step.fn, inputs, targets, cotangents), strict=True):
+    pull = _scale_slopes if set(targets) <= set(step.slopes) else _replay
+    for k, gradient in zip(targets, pull(step, inputs, targets, cotangents), strict=True):
         p = step.reads[k]
         sums[p] = add(widen(sums[p]), gradient) if p in sums else gradient
     return [sums[step.reads[k]] for k in targets]
+
+
+def _replay(step: _Step, inputs: Arrays, targets: list[int], seeds: dict[int, mx.array]) -> Arrays:
+    return pull_back(step.fn, inputs, targets, seeds)
+
+
+def _scale_slopes(
+    step: _Step, inputs: Arrays, targets: list[int], seeds: dict[int, mx.array]
+) -> Arrays:
+    """Use the known gradients. They are the outputs of a replay, for a second derivative's sake."""
+    known = dict(zip(step.slopes, inputs[-len(step.slopes) :], strict=True))
+    gradient = partial(_replay, step, targets=targets, seeds={0: mx.array(1.0)})
+    slopes = connect([Call(gradient, inputs, [own_node(known[k]) for k in targets])])
+    return [multiply(slope, seeds[0]) for slope in slopes]
 
 
 def _push_forward(fn: Node, inputs: Arrays, tangents: dict[int, mx.array]) -> tuple[Arrays, Arrays]:

@@ -28,6 +28,7 @@ class Level(IntEnum):
 
     RECOMPUTE = 10
     KEEP = 20
+    WATCH = 30
 
 
 class _Hooked:
@@ -103,6 +104,11 @@ def set_hook(module: nn.Module, level: Level, hook: Hook | None) -> None:
     """Give ``module`` a hook at ``level``, or with None take it away."""
     stack = {**_stack(module), int(level): hook}
     _set_stack(module, {place: hook for place, hook in stack.items() if hook is not None})
+
+
+def hook_at(module: nn.Module, level: Level) -> Hook | None:
+    """Give the module's hook at ``level``, if it has one."""
+    return _stack(module).get(level)
 
 
 def stack_without(module: nn.Module, levels: Sequence[Level]) -> dict[str, Any]:

@@ -74,3 +74,12 @@ def slots_for(owner: Any, params: Any) -> list[Slot]:
     for key, value in params.items() if isinstance(params, dict) else enumerate(params):
         found += [Slot(owner, key)] if isinstance(value, mx.array) else slots_for(owner[key], value)
     return found
+
+
+def own_arrays(module: nn.Module) -> list[tuple[mx.array, bool]]:
+    """List the arrays that ``module`` holds directly, each with whether it is trainable."""
+    return [
+        (value, bool(module.trainable_parameter_filter(module, key, value)))
+        for key, value in dict.items(module)
+        if isinstance(value, mx.array)
+    ]

@@ -3,7 +3,8 @@
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
@@ -58,6 +59,18 @@ def opaque(obj: _T) -> _T:
     except TypeError:
         _marked[identity] = obj
     return obj
+
+
+@contextmanager
+def unseen(objects: Iterable[Any]) -> Iterator[None]:
+    """Spare the snapshots that are taken in the block a look into objects that will not be read."""
+    added = {id(obj): obj for obj in objects if id(obj) not in _marked}
+    try:
+        _marked.update(added)
+        yield
+    finally:
+        for identity in added:
+            _marked.pop(identity, None)
 
 
 def marked_ids() -> set[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.nn as nn
 
 from ..modules.blocks import Groups, repeated_blocks, submodule_paths
-from ..modules.hooks import Level, hooked
+from ..modules.hooks import Level, hook_at, hooked
 from ..policies import Policy, nothing_saveable, require_matches, require_policy, without_path_check
 from ..recompute.remat import RecomputeHook
 from ..recompute.scanned_module import ScannedModule
@@ -41,7 +41,8 @@ def recomputing(model: nn.Module, policy: Policy | None, advice: Advice) -> Iter
             hook = RecomputeHook(without_path_check(policy or nothing_saveable))
             undo.enter_context(_recomputed(blocks, partial(calls.note, path, hook)))
         yield
-    if idle := [path or "the model" for path in groups if path not in calls.paths]:
+    hooked_paths = [path for path, blocks in groups.items() if not all(map(streams, blocks))]
+    if idle := [path or "the model" for path in hooked_paths if path not in calls.paths]:
         advice.warn_once(
             "uncalled blocks",
             f"remat_policy has no effect on the blocks in {idle[0]}: the loss calls none of them "
@@ -50,7 +51,12 @@ def recomputing(model: nn.Module, policy: Policy | None, advice: Advice) -> Iter
 
 
 def _recomputed(blocks: Sequence[nn.Module], hook: Any) -> Any:
-    return hooked(blocks, Level.RECOMPUTE, hook)
+    return hooked([block for block in blocks if not streams(block)], Level.RECOMPUTE, hook)
+
+
+def streams(block: nn.Module) -> bool:
+    """Tell whether ``block`` has a way of recomputing that saves more than any policy."""
+    return not isinstance(hook_at(block, Level.RECOMPUTE), (RecomputeHook, type(None)))
 
 
 def check_policy(model: nn.Module, policy: Policy, advice: Advice) -> None:

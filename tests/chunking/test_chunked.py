@@ -1,3 +1,4 @@
+import functools
 import random
 
 import mlx.core as mx
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 from support import Tally, assert_close, assert_unchanged_by, count_operations, loss_and_state
 
-from mlx_nn_utils import chunked_loss
+from mlx_nn_utils import chunked_loss, chunked_map
 
 
 def whole(fn, *arrays, chunk_size):
@@ -98,9 +99,87 @@ def test_bfloat16_sums_keep_their_small_terms():
     def loss(w):
         return chunked_loss(lambda x: (x * w).sum(), mx.ones(512, mx.bfloat16), chunk_size=1)
 
-    assert_close(
-        mx.value_and_grad(loss)(mx.array(1, mx.bfloat16)), [mx.array(512, mx.bfloat16)] * 2, 0
+    expected = mx.array(512.0), mx.array(512, mx.bfloat16)
+    assert_close(mx.value_and_grad(loss)(mx.array(1, mx.bfloat16)), expected, 0)
+
+
+def test_a_float16_sum_may_leave_the_range_of_float16():
+    assert chunked_loss(mx.sum, mx.full(400, 300, mx.float16), chunk_size=100).item() == 120_000
+
+
+def erf_head(w, x, summed):
+    head = nn.Linear(3, 3, bias=False)
+    head.weight = w
+    return mx.sin(
+        summed(lambda x, t: (mx.erf(head(x)) * t).sum(), x, mx.arange(8)[:, None], chunk_size=2)
     )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_needs_no_second_forward_pass_and_a_value_needs_no_gradient(compiled):
+    counts = []
+
+    def counted(fn, *args):
+        result = fn(*args, chunked_loss)
+        counts.append([count_operations(result, name) for name in ("Erf", "Exp")])
+        return result
+
+    for fn in (erf_head, mx.value_and_grad(erf_head, (0, 1))):
+        call = functools.partial(counted, fn)
+        (mx.compile(call) if compiled else call)(mx.ones((3, 3)), mx.ones((8, 3)))
+    assert counts == [[4, 0], [4, 4]]
+
+
+def test_a_gradient_taken_early_has_the_right_derivatives():
+    def scenario(summed):
+        loss = functools.partial(erf_head, summed=summed)
+        w, x, gradient = mx.random.normal((3, 3)), mx.random.normal((8, 3)), mx.grad(loss, 1)
+        return (
+            mx.grad(lambda w, x: gradient(w, x).square().sum(), (0, 1))(w, x),
+            mx.jvp(gradient, [w, x], [mx.cos(w), mx.cos(x)]),
+            mx.jvp(loss, [w, x], [mx.cos(w), mx.cos(x)]),
+            mx.vmap(gradient, (None, 0))(w, mx.stack([x, 2 * x])),
+            mx.grad(lambda w: mx.vmap(loss, (None, 0))(w, mx.stack([x, 2 * x])).prod())(w),
+        )
+
+    assert_unchanged_by(chunked_loss, scenario, 1e-4, plain=whole)
+
+
+def test_a_frozen_weight_or_a_scalar_still_gets_a_gradient_on_demand():
+    def scenario(summed):
+        def loss(w, scale, x):
+            head = nn.Linear(3, 3)
+            head.weight = w
+            head.freeze()
+            return summed(lambda x: mx.sin(scale * head(x)).sum(), x, chunk_size=2)
+
+        args = mx.random.normal((3, 3)), mx.array(2.0), mx.random.normal((5, 3))
+        return [mx.grad(loss, wanted)(*args) for wanted in (0, 1, (1, 2), (0, 1, 2))]
+
+    assert_unchanged_by(chunked_loss, scenario, plain=whole)
+
+
+@pytest.mark.parametrize("size", [1, 3, 9])
+def test_a_map_joins_the_rows(size):
+    def scenario(mapped):
+        model = language_model()
+
+        def fn(h, targets):
+            logits = HEADS["soft-capped"](model, h)
+            return {"loss": nn.losses.cross_entropy(logits, targets), "top": logits.argmax(-1)}
+
+        def loss(tokens, targets):
+            rows = mapped(fn, model.embed(tokens), targets, chunk_size=size)
+            return rows["loss"].cumsum().square().sum(), rows
+
+        return loss_and_state(model, loss, *mx.random.randint(0, 20, (2, 7)))
+
+    assert_unchanged_by(chunked_map, scenario, plain=whole)
+
+
+def test_a_map_must_give_rows():
+    with pytest.raises(ValueError, match=r"with the slice's 2 rows.*use chunked_loss"):
+        chunked_map(mx.sum, mx.ones(3), chunk_size=2)
 
 
 def test_a_tree_of_sums_and_no_rows():
@@ -119,6 +198,7 @@ def test_a_tree_of_sums_and_no_rows():
         (mx.inner, [mx.ones(3), mx.ones(4)], 2, ValueError, r"'x': \(3,\), 'aligned.0': \(4,\)"),
         (mx.inner, [mx.ones(3), np.ones(3)], 2, TypeError, r"mx\.array\(\)"),
         (mx.sum, [mx.array(1.0)], 2, ValueError, "no array with an axis"),
+        (mx.max, [mx.ones(0)], 2, ValueError, "x has no rows"),
         (mx.sin, [mx.ones(3)], 2, ValueError, "Sum the loss"),
     ],
 )

@@ -1,0 +1,62 @@
+"""Guessing, in a forward pass, whether a gradient will follow.
+
+Note [Foresight]
+MLX has no way to ask. It flags every array that depends on any argument of a transform, but does so
+for ``mx.compile`` and ``mx.vmap`` too. Their arguments cannot be evaluated, and there a gradient
+shows as the ``Copy`` that ``mx.grad`` makes of its own. A wrong guess costs time, and changes no
+result.
+"""
+
+import ctypes
+import io
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from .handles import address_of, is_tracing_error, random_key
+
+_IS_TRACER = "_ZNK3mlx4core5array9is_tracerEv"
+"""``mlx::core::array::is_tracer() const``"""
+
+_SMALL_GRAPH = 30
+
+
+@cache
+def _tracer_test() -> Any:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
+    try:
+        return signature((_IS_TRACER, ctypes.CDLL(mx.__file__)))
+    except (AttributeError, OSError):
+        return lambda _: False
+
+
+def is_traced(array: mx.array) -> bool:
+    """Tell whether ``array`` depends on an argument of a transform that is running."""
+    return bool(_tracer_test()(address_of(array)))
+
+
+def gradient_may_follow(array: mx.array, simple: list[mx.array]) -> bool:
+    """Guess whether a loss of ``array`` will be differentiated.
+
+    ``simple`` holds other inputs of the loss, such as weights and targets, which may be evaluated.
+    """
+    if not is_traced(array):
+        return False
+    return not any(map(_is_abstract, [random_key(), *simple])) or '"Copy"' in _graph_of(array)
+
+
+def _is_abstract(array: mx.array) -> bool:
+    if not is_traced(array) or _graph_of(array).count("label") > _SMALL_GRAPH:
+        return False
+    try:
+        mx.eval(array)
+    except ValueError as error:
+        return is_tracing_error(error)
+    return False
+
+
+def _graph_of(array: mx.array) -> str:
+    graph = io.StringIO()
+    mx.export_to_dot(graph, array)
+    return graph.getvalue()
