@@ -39,6 +39,13 @@ KINDS = {
         {"n_ctx": 99, "n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 99}
         | {"layer_norm_epsilon": 1e-5, "num_key_value_heads": 4},
     ),
+    "scaled by position": (
+        "ministral3",
+        {
+            "rope_parameters": {"rope_theta": 100.0, "rope_type": "default"}
+            | {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 4}
+        },
+    ),
     "experts": ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 2}),
     "gated delta": (
         "qwen3_5",

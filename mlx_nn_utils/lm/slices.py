@@ -109,6 +109,8 @@ def _cut(name: str, value: Any, starts: range, length: int) -> list[Any]:
         return [value] * len(bounds)
     if "mask" in name and value.shape[-2:] == (length, length):
         return [value[..., start:end, :end] for start, end in bounds]
+    if "scale" in name and value.shape == (length, 1):
+        return split(value, starts, 0)
     if "kv" in name and value.ndim == 4:  # The keys and values of an earlier block.
         return [value[:, :, :end] for _, end in bounds]
     if "mask" in name and value.ndim == 4 and value.shape[-1] == length:

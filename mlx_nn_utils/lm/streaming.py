@@ -67,19 +67,29 @@ def proved_hooks(model: nn.Module) -> list[StreamHook]:
     """Make a hook for each block, with the default size of slice; or raise."""
     if not blocks_of(model):
         raise _refusal(model, "it has no list of blocks in model.layers")
+    if not all(map(callable, blocks_of(model))):
+        raise _refusal(model, "its blocks are not called as block(x)")
     with probing(model):
         try:
             return _Prover(model).hooks()
         except _Inexact as fault:
             raise _refusal(model, str(fault)) from None
         except Exception as error:
-            raise _refusal(model, f"the probe raised {error!r}") from error
+            raise _refusal(model, _explain(error)) from error
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, AttributeError) and isinstance(error.obj, SliceCache):
+        return f"its attention reads the cache's {error.name} itself, as sparse attention does"
+    return f"its blocks cannot run on a slice of their arguments ({error!r})"
 
 
 def _refusal(model: nn.Module, reason: str) -> ValueError:
+    can_checkpoint = all(map(callable, blocks_of(model)))
+    part = "its blocks" if can_checkpoint else "the attention and the MLP in each block"
     return ValueError(
         f"{_WHO} Cannot stream this {plain_class(model).__module__.rpartition('.')[2]} model: "
-        f"{reason}. Use checkpoint_inplace on its blocks instead."
+        f"{reason}. Use checkpoint_inplace on {part} instead."
     )
 
 

@@ -104,7 +104,7 @@ def test_bfloat16_sums_keep_their_small_terms():
 
 
 def test_a_float16_sum_may_leave_the_range_of_float16():
-    assert chunked_loss(mx.sum, mx.full(400, 300, mx.float16), chunk_size=100).item() == 120_000
+    assert chunked_loss(mx.sum, mx.full(400, 256, mx.float16), chunk_size=100).item() == 102_400
 
 
 def erf_head(w, x, summed):

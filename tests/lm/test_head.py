@@ -68,11 +68,9 @@ def test_the_probe_changes_nothing():
 
 
 def test_the_probe_evaluates_no_block():
-    from mlx_lm.models.llama import TransformerBlock
-
     model = tiny()
     model.args.intermediate_size = 2**24  # Billions of weights, which MLX makes only on demand.
-    model.model.layers = [TransformerBlock(model.args) for _ in range(4)]
+    model.model.layers = [type(model.layers[0])(model.args) for _ in range(4)]
     assert measure(lambda: lm.split_head(model) and []).memory < 1
 
 

@@ -18,6 +18,14 @@ from mlx_nn_utils import checkpoint_inplace, make_train_step
 from mlx_nn_utils.training import update
 
 
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 class Counting(nn.Module):
     """After n whole steps, each weight is -n, and each buffer n."""
 
