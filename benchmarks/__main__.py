@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .report import describe_machine, table
 
-GROUPS = ("recompute", "heads", "scans", "training", "averaging", "finetune", "lengths")
+GROUPS = ("recompute", "heads", "scans", "training", "averaging", "finetune", "full", "lengths")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -17,13 +17,14 @@ from ruby_parity.running import gem
 
 from .measure import Figure, race
 from .models import normal
-from .ranks import can_shape, run_pair, shaped_link
+from .ranks import can_shape, run_ring, shaped_link
 
 _MIXED = "630 small leaves of two dtypes"
 _TREES = {
     _MIXED: [(4096, "float32"), (4096, "bfloat16")] * 315,
     "630 small leaves": [(4096, "float32")] * 630,
     "208 MiB in 52 leaves": [(2**20, "float32")] * 52,
+    "6 blocks of large leaves": [(n, "float32") for n in (2304 * 768, 2304, 3072 * 768)] * 6,
     "64 MiB of float16": [(2**20, "float16")] * 32,
     "One leaf of 1 KiB": [(256, "float32")],
 }
@@ -31,14 +32,16 @@ _TREES = {
 
 def run(rounds: int) -> Iterator[Figure]:
     command = [sys.executable, "-m", __name__]
-    figures = [Figure(**fields) for fields in run_pair([*command, "trees", str(rounds)])]
+    figures = [Figure(**fields) for fields in run_ring([*command, "trees", str(rounds)])]
     yield from figures
     yield from _beside_the_gem(figures)
     if not can_shape():
         print("Skipping the 2 Gbit/s link: it needs Linux, root and iproute2.", file=sys.stderr)
         return
     with shaped_link("2gbit") as hosts:
-        yield from (Figure(**fields) for fields in run_pair([*command, "link", str(rounds)], hosts))
+        yield from (
+            Figure(**fields) for fields in run_ring([*command, "link", str(rounds)], 2, hosts)
+        )
 
 
 def _beside_the_gem(figures: list[Figure]) -> Iterator[Figure]:
@@ -47,7 +50,7 @@ def _beside_the_gem(figures: list[Figure]) -> Iterator[Figure]:
         return
     ours = next(f for f in figures if f.what == f"{_MIXED}: time of average_gradients").ours
     script = str(Path(__file__).with_name("averaging.rb"))
-    theirs = run_pair([*runner[:-1], script, json.dumps(_TREES[_MIXED]), str(len(ours))])
+    theirs = run_ring([*runner[:-1], script, json.dumps(_TREES[_MIXED]), str(len(ours))])
     if theirs["means"] != [1.5] * len(_TREES[_MIXED]):
         raise AssertionError(f"The gem's mean of 1 and 2 is {set(theirs['means'])}.")
     yield Figure(f"{_MIXED}: time of average_gradients", "ms", ours, "the gem", theirs["times"])

@@ -1,4 +1,4 @@
-"""Starting two ranks on this machine, joined by loopback or by a link of limited speed."""
+"""Starting ranks on this machine, joined by loopback or by a link of limited speed."""
 
 import json
 import os
@@ -16,15 +16,16 @@ _TIME_LIMIT = 900
 _ROOT = Path(__file__).parents[1]
 
 
-def run_pair(command: list[str], hosts: list[tuple[str, str]] | None = None) -> Any:
-    """Run ``command`` as a ring of two, and give the JSON that rank 0 prints.
+def run_ring(command: list[str], size: int = 2, hosts: list[tuple[str, str]] | None = None) -> Any:
+    """Run ``command`` as a ring, and give the JSON that rank 0 prints.
 
     Args:
         command: The program of each rank.
+        size: The number of ranks.
         hosts: A network namespace and an address for each rank; by default loopback.
     """
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-        prefixes = [["ip", "netns", "exec", name] for name, _ in hosts] if hosts else [[], []]
+        prefixes = [["ip", "netns", "exec", name] for name, _ in hosts] if hosts else [[]] * size
         starts = launches("ring", [prefix + command for prefix in prefixes], Path(folder))
         if hosts:
             hostfile = Path(starts[0][1]["MLX_HOSTFILE"])

@@ -9,8 +9,14 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
+import pytest
 from mlx.optimizers import clip_grad_norm
 from mlx.utils import tree_flatten, tree_map
+from packaging.version import Version
+
+notices_a_lost_peer = pytest.mark.skipif(
+    Version(mx.__version__) < Version("0.32.1"), reason="this MLX waits for a lost peer forever"
+)
 
 
 def as_numpy(value):

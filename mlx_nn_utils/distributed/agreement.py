@@ -27,11 +27,11 @@ def gather(array: mx.array, group: mx.distributed.Group) -> mx.array:
 
 
 @float64_safe
-def from_first_rank(array: mx.array, group: mx.distributed.Group) -> mx.array:
-    """Give every rank the very bits of the first one's array. All pass one shape and dtype."""
+def from_rank(rank: int, array: mx.array, group: mx.distributed.Group) -> mx.array:
+    """Give every rank the very bits of one rank's array. All pass one shape and dtype."""
     if array.size == 0:
         return array
-    own = array if group.rank() == 0 else mx.zeros_like(array)
+    own = array if group.rank() == rank else mx.zeros_like(array)
     raw = mx.contiguous(own.reshape(-1)).view(mx.uint8)
     mx.eval(raw)
     total = mx.distributed.all_sum(raw, group=group, stream=communication_stream())

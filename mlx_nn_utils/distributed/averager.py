@@ -1,7 +1,7 @@
 """The tuned way to average gradients."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import mlx.core as mx
@@ -17,12 +17,25 @@ from .buckets import Bucket, fill_buckets, reduce_buckets
 from .scaling import Equal, Weight, Weighted, checked_weight
 
 _WIRES = (None, mx.float16, mx.bfloat16, mx.float32)
-_MAX_PLANS = 8
+_MAX_PLANS = 64
 _MIB = 1024**2
 
 
 class Donated(dict[str, mx.array]):
     """A step's gradients, yet to be computed. An averager takes them out, to reduce in place."""
+
+
+class Deferred(Donated):
+    """Gradients whose reductions an averager leaves to ``wait``."""
+
+    def __init__(self, gradients: dict[str, mx.array]) -> None:
+        super().__init__(gradients)
+        self.reductions: list[Callable[[], None]] = []
+
+    def wait(self) -> None:
+        """Run the reductions."""
+        while self.reductions:
+            self.reductions.pop(0)()
 
 
 class GradientAverager(Opaque):
@@ -90,7 +103,10 @@ class GradientAverager(Opaque):
         means = trees.with_leaves(gradients, self._means(gradients, weight, sums))
         if isinstance(gradients, Donated):
             gradients.clear()
-        sums.run()
+        if isinstance(gradients, Deferred):
+            gradients.reductions.append(sums.run)
+        else:
+            sums.run()
         return means
 
     def _means(self, gradients: Any, weight: Weight | None, sums: "_Sums") -> list[mx.array]:

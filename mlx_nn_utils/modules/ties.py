@@ -22,6 +22,7 @@ class Trainable:
 
     Attributes:
         weights: Each weight once, in the model's order, under the least of its names.
+        names: That name, for the name of each place.
     """
 
     def __init__(self, model: nn.Module, tied: bool) -> None:
@@ -37,12 +38,12 @@ class Trainable:
         least: dict[Any, str] = {}
         for identity, (name, _) in zip(identities, named, strict=True):
             least[identity] = min(name, least.get(identity, name))
-        self._names = [least[identity] for identity in identities]
-        self.weights: Weights = {n: x for n, (_, x) in zip(self._names, named, strict=True)}
+        self.names = {name: least[i] for i, (name, _) in zip(identities, named, strict=True)}
+        self.weights: Weights = {self.names[place]: x for place, x in named}
 
     def tree_of(self, values: Weights) -> Any:
         """Make a tree like the trainable parameters, with each weight's value in all its places."""
-        return trees.with_leaves(self._tree, [values[name] for name in self._names])
+        return trees.with_leaves(self._tree, [values[name] for name in self.names.values()])
 
 
 class Ties:

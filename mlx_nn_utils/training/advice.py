@@ -53,8 +53,10 @@ class Advice(Opaque):
     def note_step(self, skipped_for: tuple[str, str] | None) -> None:
         """Count the skipped steps in a row, each given as a topic and a reason."""
         self._skips = self._skips + 1 if skipped_for else 0
-        if skipped_for and self._skips >= MANY_SKIPS:
-            topic, reason = skipped_for
+        topic, reason = skipped_for or ("", "")
+        if topic == "bad update":
+            self.warn_once(topic, f"A step was skipped: {reason}")
+        elif self._skips >= MANY_SKIPS:
             self.warn_once(topic, f"{self._skips} steps in a row were skipped: {reason}")
 
     def check_checkpoints(self, model: nn.Module, reads: Snapshot, modules: list[Any]) -> None:

@@ -74,13 +74,13 @@ def make_eval_step(
     """
     require_kinds(_WHO, model=model, loss_fn=loss_fn, averager=averager)
     require_count(micro_batches, f"{_WHO} micro_batches")
-    advice, replicas, cache = Advice(_WHO), Replicas(averager, _WHO), BufferCache()
+    advice, replicas, cache = Advice(_WHO), Replicas(model, averager, _WHO), BufferCache()
     call = (Compiled if compile else Eager)(partial(evaluate, model, loss_fn, _WHO), advice)
     batch_pass = BatchPass(model, call, micro_batches, replicas, advice, training=False)
 
     def eval_step(*batch: Any, **named_batch: Any) -> EvalResult:
         with interrupt_deferred(), within_working_set(), Transaction() as transaction:
-            means, weight = batch_pass((batch, named_batch), transaction)
+            means, _, weight = batch_pass((batch, named_batch), transaction)
             transaction.commit()
             cache.note_shapes(trees.leaves([batch, named_batch]))
         return EvalResult(means.loss, mx.array(weight), means.metrics)

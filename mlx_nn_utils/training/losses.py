@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -9,15 +10,16 @@ import mlx.nn as nn
 
 from .. import trees
 from .._mlx.handles import alias, random_key, set_random_key
+from .._mlx.nodes import passthrough
 from ..modules.parameters import swapped_parameters
 from ..modules.ties import Trainable, Weights
 from ..policies import Policy
-from ..precision import as_scalar, is_float
+from ..precision import as_scalar, is_float, multiply
 from ..state.entries import modules_among
 from ..state.scope import Scope
 from ..state.snapshot import snapshot_of_data
 from .advice import Advice
-from .batches import Batch
+from .batches import Batch, split_batch
 from .recomputing import recomputing
 
 _RETURNS = "loss_fn must return loss, (loss, weight) or (loss, weight, metrics)"
@@ -40,26 +42,47 @@ class Outcome(NamedTuple):
     has_metrics: bool
 
 
+class Seed(NamedTuple):
+    """What the loss is multiplied by before it is differentiated."""
+
+    factors: list[mx.array]
+    share: Callable[[Any], mx.array] | None
+    """Gives one more factor from this rank's weight."""
+
+
 def differentiate(
     model: nn.Module,
     loss_fn: Callable[..., Any],
     policy: Policy | None,
     tied: bool,
+    seed: Seed,
+    in_order: bool,
     advice: Advice,
     batch: Batch,
 ) -> Outcome:
-    """Compute one piece. A tied weight gets one gradient, the sum over its uses."""
-    trainable = Trainable(model, tied)
+    """Compute one piece. A tied weight gets one gradient, the sum over its uses.
 
-    def loss_at(values: Weights) -> tuple[mx.array, Any, Any]:
+    With ``in_order``, the gradients are listed as the backward pass reaches them.
+    """
+    trainable = Trainable(model, tied)
+    reached: list[str] = []
+
+    def loss_at(values: Weights) -> tuple[mx.array, mx.array, Any, Any]:
+        if in_order:
+            values = {n: passthrough([x, partial(reached.append, n)])[0] for n, x in values.items()}
         params = trainable.tree_of(values)
         with swapped_parameters(model, params), recomputing(model, policy, advice):
-            return _unpack(loss_fn(model, *batch[0], **batch[1]), advice.who)
+            loss, weight, metrics = _unpack(loss_fn(model, *batch[0], **batch[1]), advice.who)
+        factors = list(seed.factors)
+        if seed.share:
+            rows = split_batch(batch, 1, advice.who)[0].rows
+            factors.append(seed.share(rows if weight is None else weight))
+        return reduce(multiply, factors, loss), loss, weight, metrics
 
-    (loss, weight, metrics), gradients = (
+    (_, loss, weight, metrics), gradients = (
         mx.value_and_grad(loss_at)(trainable.weights) if trainable.weights else (loss_at({}), {})
     )
-    return _outcome(loss, weight, metrics, gradients)
+    return _outcome(loss, weight, metrics, {n: gradients[n] for n in [*reached, *gradients]})
 
 
 def evaluate(model: nn.Module, loss_fn: Callable[..., Any], who: str, batch: Batch) -> Outcome:

@@ -1,41 +1,24 @@
 """Sums over many large arrays: the gradient's norm, and whether an update is finite."""
 
 from collections.abc import Callable
-from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ..distributed.buckets import Bucket, fill_buckets
-from ..modules.ties import Trainable, Weights
+from ..modules.ties import Weights
 from ..precision import widen
+from .parted import Parted
 
-_SHARDED = (
-    *(nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear),
-    *(nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear),
-)
 _PARTS, _LEAST_PART = 32, 2**21
 
 
-def sharded_layers(model: nn.Module) -> list[tuple[str, Any]]:
-    """List the layers of which each rank holds another part, with their paths."""
-    return [(path, m) for path, m in model.named_modules() if isinstance(m, _SHARDED)]
-
-
-def gradient_norm(gradients: Weights, model: nn.Module, sharded: list[tuple[str, Any]]) -> mx.array:
+def gradient_norm(gradients: Weights, parted: Parted) -> mx.array:
     """Give the norm of all gradients in float32, with the same bits on every rank."""
-    parts = {
-        id(array)
-        for _, layer in sharded
-        for name, array in layer.items()
-        if name != "bias" or isinstance(layer, _SHARDED[:2])
-    }
-    weights = Trainable(model, tied=False).weights if parts else {}
-    split = {name for name, array in weights.items() if id(array) in parts} & gradients.keys()
-    squares = _sum_of_squares([gradients[name] for name in sorted(gradients.keys() - split)])
+    split = parted.names() & gradients.keys()
+    squares = sum_of_squares([gradients[name] for name in sorted(gradients.keys() - split)])
     if split:
-        own_part = _sum_of_squares([gradients[name] for name in sorted(split)])
-        squares += mx.distributed.all_sum(own_part, group=sharded[0][1].group)
+        own_part = sum_of_squares([gradients[name] for name in sorted(split)])
+        squares += mx.distributed.all_sum(own_part, group=parted.group)
     return mx.sqrt(squares)
 
 
@@ -62,7 +45,7 @@ def sum_of_all(arrays: list[mx.array], term: Callable[[mx.array], mx.array]) -> 
     return mx.concatenate(columns).sum().astype(mx.float32)
 
 
-def _sum_of_squares(arrays: list[mx.array]) -> mx.array:
+def sum_of_squares(arrays: list[mx.array]) -> mx.array:
     """Evaluate in parts: at once, MLX would hold the squares of all arrays."""
     total = mx.array(0.0)
     for part in in_parts([x.size for x in arrays]):

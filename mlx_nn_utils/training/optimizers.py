@@ -1,12 +1,13 @@
 """Looking into an optimizer."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import Any
 
 import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from .. import trees
+from ..modules.slots import Slot, array_slots
 from ..state.snapshot import snapshot_of_call
 
 _LEAST_EPS = 1e-12
@@ -56,6 +57,11 @@ def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *(inner for part in parts for inner in optimizers_in(part))]
 
 
+def innermost_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """List the optimizers that hold the state themselves."""
+    return [each for each in optimizers_in(optimizer) if len(optimizers_in(each)) == 1]
+
+
 def weight_of(path: str, weights: Container[str]) -> str:
     """Give the weight that a path in an optimizer's state belongs to; "" if it belongs to none."""
     owner = path.rpartition(".")[0]
@@ -64,14 +70,29 @@ def weight_of(path: str, weights: Container[str]) -> str:
     return owner
 
 
-def add_missing_state(optimizer: Optimizer, model: nn.Module) -> None:
-    """Give the optimizer state for each trainable weight that has none yet."""
+def state_slots(optimizer: Optimizer, model: nn.Module) -> dict[str, dict[str, Slot]]:
+    """Group the arrays of an optimizer's state by their weight's name, and then by path."""
+    weights = dict(trees.named_leaves(model.parameters()))
+    state: Any = optimizer.state
+    groups: dict[str, dict[str, Slot]] = {}
+    for path, slot in array_slots(state).items():
+        groups.setdefault(weight_of(path, weights), {})[path] = slot
+    return groups
+
+
+def drop_state(optimizer: Optimizer, model: nn.Module, names: Container[str]) -> None:
+    """Take the state of some weights out of the optimizer."""
+    for name, slots in state_slots(optimizer, model).items():
+        for owner, key in slots.values() if name in names else ():
+            del owner[key]
+
+
+def add_missing_state(optimizer: Optimizer, model: nn.Module, dropped: Collection[str]) -> None:
+    """Give the optimizer state for each trainable or ``dropped`` weight that has none."""
     params, trainable = model.parameters(), model.trainable_parameters()
     named, wanted = dict(trees.named_leaves(params)), dict(trees.named_leaves(trainable)).keys()
-    frozen_since = {weight_of(p, named) for p, _ in trees.named_leaves(optimizer.state)} - {
-        "",
-        *wanted,
-    }
+    known = {*dropped, *(weight_of(path, named) for path, _ in trees.named_leaves(optimizer.state))}
+    frozen_since = known - {"", *wanted}
     if frozen_since:  # A MultiOptimizer fails unless it is shown these too.
         shown: list[Any] = [
             x if name in wanted or name in frozen_since else {} for name, x in named.items()
@@ -84,9 +105,8 @@ def fresh_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
     """Give the state that the optimizer would start the trainable weights with, by path."""
     before = snapshot_of_call(optimizer)
     try:
-        for each in optimizers_in(optimizer):
-            if len(optimizers_in(each)) == 1:
-                each.state = {k: v for k, v in each.state.items() if not trees.is_branch(v)}
+        for each in innermost_optimizers(optimizer):
+            each.state = {k: v for k, v in each.state.items() if not trees.is_branch(v)}
         optimizer.init(model.trainable_parameters())
         return dict(trees.named_leaves(optimizer.state))
     finally:

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -22,6 +22,14 @@ from .replicas import Replicas
 from .transaction import Transaction
 
 
+class Seen(NamedTuple):
+    """The means of a batch, with this rank's weight and that of all ranks."""
+
+    means: Means
+    own: float
+    total: float
+
+
 class BatchPass(Opaque):
     """Runs a function of a piece over a batch.
 
@@ -32,6 +40,7 @@ class BatchPass(Opaque):
         replicas: The other ranks.
         advice: For the warnings.
         training: False if the function puts all modules into eval mode.
+        lazy: True leaves the gradients unevaluated, and as this rank's own.
     """
 
     def __init__(
@@ -42,22 +51,27 @@ class BatchPass(Opaque):
         replicas: Replicas,
         advice: Advice,
         training: bool,
+        lazy: bool = False,
     ) -> None:
+        self._lazy = lazy
         self._model, self._piece, self._micro_batches = model, piece, micro_batches
         self._replicas, self._advice, self._training = replicas, advice, training
 
-    def __call__(self, batch: Batch, transaction: Transaction) -> tuple[Means, float]:
-        """Give the evaluated means and their weight. Modules' changes go into ``transaction``."""
+    def __call__(self, batch: Batch, transaction: Transaction) -> Seen:
+        """Give the evaluated means. Modules' changes go into ``transaction``."""
         buffers = Buffers(self._model, shared=self._replicas.are_several)
         with self._replicas.together("step" if self._training else "evaluate") as report:
             pieces = split_batch(batch, self._micro_batches, self._advice.who)
             means, report.number = self._accumulate(pieces, buffers, transaction)
             written = buffers.written()
             self._replicas.prepare_average(report, means, written)
-        means = self._replicas.average(means, written, report.number)
+        gradients = means.gradients
+        if not self._lazy:
+            gradients = self._replicas.average_gradients(gradients, report.number)
+        loss, metrics = self._replicas.average_results(means, written, report.number)
         # Evaluated together with the norm, the backward pass would hold more activations.
-        eval_arrays(means, buffers.state(), random_key())
-        return means, report.total
+        eval_arrays(loss, metrics, [] if self._lazy else gradients, buffers.state(), random_key())
+        return Seen(Means(loss, metrics, gradients), report.number, report.total)
 
     def _accumulate(
         self, pieces: list[Piece], buffers: Buffers, transaction: Transaction
@@ -73,13 +87,20 @@ class BatchPass(Opaque):
             weights.append(self._weight(outcome.weight, piece.rows))
             self._warn_of_doubt(piece, by_rows=outcome.weight is None)
             may_be_metric = _may_be_metric(outcome) and sum(p.rows for p in pieces) > 1
-            # With a weight of 0, the means are 0 / 0.
-            means = outcome.means if weights[-1] else trees.map_leaves(zeros_like, outcome.means)
+            means = outcome.means if weights[-1] else self._blank(outcome.means)
             sums = means if self._micro_batches == 1 else self._added(sums, means, weights[-1])
             del outcome, means  # Held on to, the piece's gradients would outlive their addition.
         self._advice.note_weights(weights, may_be_metric)
         total = sum(weights)
         return sums if self._micro_batches == 1 else divided(sums, total), total
+
+    def _blank(self, means: Means) -> Means:
+        """Replace the means of a weight of 0, which are 0 / 0."""
+        blank: Means = trees.map_leaves(zeros_like, means)
+        # The gradient of a fully sharded weight is that of all ranks, which wait for this one.
+        return (
+            blank._replace(gradients=means.gradients) if self._replicas.parted.wrappers else blank
+        )
 
     def _before_piece(self, buffers: Buffers, transaction: Transaction, reads: Snapshot) -> None:
         if buffers.modules:

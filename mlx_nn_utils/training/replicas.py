@@ -14,11 +14,14 @@ from mlx.optimizers import Optimizer
 
 from .. import trees
 from .._mlx.handles import node_id
-from ..distributed.agreement import agree, checksum, from_first_rank, gather, layout
-from ..distributed.averager import Donated, GradientAverager
+from ..distributed.agreement import agree, checksum, from_rank, gather, gather_text, layout
+from ..distributed.averager import Deferred, Donated, GradientAverager
 from ..modules.slots import Slot
+from ..modules.ties import Weights
 from ..precision import cast, eval_arrays, is_float, widen
 from .losses import Means
+from .optimizers import describe_settings
+from .parted import Parted
 
 _OCCASIONS = {
     "begin": "begins a train step",
@@ -54,7 +57,8 @@ class Replicas:
     meets another's gradients.
     """
 
-    def __init__(self, averager: Any, who: str) -> None:
+    def __init__(self, model: nn.Module, averager: Any, who: str) -> None:
+        self.parted = Parted(model, averager)
         if averager is None and mx.distributed.init().size() > 1:
             averager = GradientAverager()
         self._averager: Callable[..., Any] | None = averager or None
@@ -83,6 +87,18 @@ class Replicas:
             raise
         report.total = self._conclude(occasion, report) if self.are_several else report.number
 
+    @contextmanager
+    def updating(self, optimizer: Optimizer, max_grad_norm: float | None) -> Iterator[Report]:
+        """Meet after the block has called the optimizer. A rank that refuses gives a number."""
+        with self.together("update") as report:
+            yield report
+            if self.are_several:
+                report.facts = [
+                    *describe_settings(optimizer),
+                    ("max_grad_norm", str(max_grad_norm)),
+                ]
+                report.cure = "Make the same changes to the optimizer on every rank."
+
     def _meet(self, occasion: str, failed: bool, report: Report) -> list[Any]:
         digest = zlib.crc32(json.dumps(sorted(report.facts)).encode())
         number = struct.unpack("2I", struct.pack("d", report.number))
@@ -104,11 +120,12 @@ class Replicas:
                 f"{self._who} The call failed on {sum(failures)} other rank(s), first on rank "
                 f"{failures.index(1)}, so no rank made it. See their errors."
             )
-        if len(set(digests)) > 1:
+        halves = zip(*number, strict=True)
+        total = float(sum(struct.unpack("d", struct.pack("2I", *pair))[0] for pair in halves))
+        is_called_off = occasion == "update" and total
+        if len(set(digests)) > 1 and not is_called_off:
             agree(report.facts, self.group, f"{self._who} The ranks differ", report.cure)
-        return float(
-            sum(struct.unpack("d", struct.pack("2I", *n))[0] for n in zip(*number, strict=True))
-        )
+        return total
 
     def has_new_weights(self, model: nn.Module, optimizer: Optimizer) -> bool:
         """Tell whether anything but a step has changed this rank's weights or optimizer state."""
@@ -119,25 +136,25 @@ class Replicas:
         if self.are_several:
             self._agreed = _identities(model, optimizer)
 
-    def require_same_weights(self, model: nn.Module, optimizer: Optimizer) -> None:
-        """Compare the ranks' weights, frozen keys and optimizer state."""
+    def require_same_weights(self, model: nn.Module, state: Any) -> None:
+        """Compare the ranks' weights and frozen keys, and the optimizer's ``state``."""
         trainable = dict(trees.named_leaves(model.trainable_parameters()))
+        parts = self.parted.names()
         facts = [
-            (name, checksum(x) + ("" if name in trainable else ", frozen"))
-            for name, x in trees.named_leaves(model.parameters())
+            (n, (layout if n in parts else checksum)(x) + ("" if n in trainable else ", frozen"))
+            for n, x in trees.named_leaves(model.parameters())
         ]
-        state = trees.named_leaves(optimizer.state, "optimizer.state")
+        named = trees.named_leaves({} if parts else state, "optimizer.state")
         agree(
-            facts + [(name, checksum(x)) for name, x in state if getattr(x, "ndim", 0)],
+            facts + [(name, checksum(x)) for name, x in named if getattr(x, "ndim", 0)],
             self.group,
             f"{self._who} The ranks hold different weights",
             "Call mx.random.seed with one seed before building the model, or load the same files, "
             "on every rank.",
         )
-        self.note_agreed(model, optimizer)
 
     def prepare_average(self, report: Report, means: Means, written: dict[str, Slot]) -> None:
-        """Evaluate all but the gradients, and report what :meth:`average` will send."""
+        """Evaluate all but the gradients, and report what the averaging will send."""
         if not self.are_several:
             return
         buffers = {name: slot.get() for name, slot in written.items()}
@@ -147,15 +164,42 @@ class Replicas:
             report.facts += [(f"{kind} {n}", layout(x)) for n, x in trees.named_leaves(tree)]
         report.cure = "Return the same metrics, and write the same buffers, on every rank."
 
-    def average(self, means: Means, written: dict[str, Slot], weight: float) -> Means:
-        """Give the means over all ranks' batches, and make the ``written`` buffers the same."""
+    def average_gradients(self, gradients: Weights, weight: float) -> Weights:
+        """Empty ``gradients``, and give their means over all ranks' batches."""
         if self._averager is None:
-            return means
-        gradients: Any = Donated(means.gradients)
-        means.gradients.clear()
-        gradients = dict(self._averager(gradients, weight=weight)) if gradients else {}
+            return gradients
+        parts: Weights = {}
+        if self.parted.wrappers:  # Their backward pass uses the connection, and does the weighting.
+            eval_arrays(gradients)
+            parts = {name: gradients.pop(name) for name in self.parted.names() & gradients.keys()}
+            weight = 1.0
+        donated = Donated(gradients)
+        gradients.clear()
+        means = dict(self._averager(donated, weight=weight)) if donated else {}
+        return means | dict(sorted(parts.items()))
+
+    def average_later(
+        self, gradients: Weights, weight: float
+    ) -> tuple[Weights, Callable[[], None]]:
+        """Give the means unevaluated, and a function that waits for their reductions."""
+        deferred = Deferred(gradients)
+        if self._averager is None:
+            return gradients, deferred.wait
+        gradients.clear()
+        return dict(self._averager(deferred, weight=weight)), deferred.wait
+
+    def in_one_order(self, names: list[str]) -> list[str]:
+        """Give ``names`` in the first rank's order."""
         if not self.are_several:
-            return Means(means.loss, means.metrics, gradients)
+            return names
+        return list(json.loads(gather_text(json.dumps(names), self.group)[0]))
+
+    def average_results(
+        self, means: Means, written: dict[str, Slot], weight: float
+    ) -> tuple[mx.array, Any]:
+        """Give the loss and metrics of all ranks, and make the ``written`` buffers the same."""
+        if not self.are_several:
+            return means.loss, means.metrics
         floats = {name: slot.get() for name, slot in written.items() if is_float(slot.get())}
         local = [means.loss, *_by_name(means.metrics), *_by_name(floats)]
         loss, *shared = self._exact([widen(x) for x in local], weight=weight)
@@ -163,8 +207,8 @@ class Replicas:
         for name, value in _from_names(floats, rest)[0].items():
             written[name].set(cast(value, floats[name].dtype))
         for name in sorted(written.keys() - floats.keys()):  # A count has no mean of its own type.
-            written[name].set(from_first_rank(written[name].get(), self.group))
-        return Means(loss, metrics, gradients)
+            written[name].set(from_rank(0, written[name].get(), self.group))
+        return loss, metrics
 
 
 def _by_name(tree: Any) -> list[mx.array]:

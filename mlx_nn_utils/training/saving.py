@@ -3,29 +3,30 @@
 import json
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx.optimizers import Optimizer
 
 from .. import trees
 from .._mlx.handles import random_key, set_random_key
-from ..distributed.agreement import checksum, from_first_rank, gather, gather_text, layout
+from ..distributed.agreement import checksum, gather, layout
 from ..modules.slots import OUTSIDE, Slot, array_slots, is_hidden, slots_for
 from ..precision import eval_arrays, float64_safe
 from ..state.boundary import Opaque
 from ..state.entries import modules_among
 from ..state.scope import Scope
 from ..state.snapshot import snapshot_of_call, snapshot_of_data
-from . import storage
+from . import storage, transfer
 from .changes import changes_of
-from .norm import sharded_layers
-from .optimizers import fresh_state, optimizers_in, weight_of
+from .masters import LossScale
+from .optimizers import drop_state, fresh_state, optimizers_in, weight_of
+from .outlines import filled, merged, outline_of
 from .replicas import Replicas
+from .rule import Rule
 from .storage import Arrays
 from .transaction import Transaction
 
@@ -34,11 +35,13 @@ class SavedRuns(Opaque):
     """Saves and loads the state of one step function."""
 
     def __init__(
-        self, model: nn.Module, loss_fn: Any, optimizer: Optimizer, replicas: Replicas
+        self, rule: Rule, loss_fn: Any, scale: LossScale | None, replicas: Replicas
     ) -> None:
-        self._model, self._loss_fn = model, loss_fn
-        self._optimizer, self._replicas = optimizer, replicas
-        self._changes = changes_of(model)
+        self._model, self._optimizer, self._loss_fn = rule.model, rule.optimizer, loss_fn
+        self._masters, self._is_sharded, self._scale = rule.masters, bool(rule.shards), scale
+        self._parted = replicas.parted
+        self._replicas = Replicas(self._model, False, "[save]") if self._parted else replicas
+        self._changes = changes_of(self._model)
 
     def note_start(self) -> None:
         """At a model's first step, note its arrays. Those that never change are not saved."""
@@ -52,27 +55,32 @@ class SavedRuns(Opaque):
             _require_json(extra)
         key = random_key()[None]
         keys = gather(key, self._replicas.group) if self._replicas.are_several else key
-        with self._replicas.together("save"):
-            if self._replicas.rank == 0:
-                model, weights = self._describe_model()
-                state: Arrays = {}
-                outline = _outline(self._optimizer.state, "", state)
-                fields = {
-                    "extra": extra,
-                    "random_keys": keys.tolist(),
-                    "model": model,
-                    "optimizer": {"classes": self._classes(), "state": outline},
-                }
-                storage.write(self._own(folder), fields, {"weights": weights, "optimizer": state})
+        is_first, outlines = self._replicas.rank == 0, []
+        with storage.Draft(self._own(folder)) as draft:
+            for rank, (outline, arrays) in enumerate(self._shares()):
+                outlines.append(outline)
+                with self._replicas.together("save"):
+                    if is_first:
+                        draft.add(f"optimizer{rank or ''}", arrays)
+            with self._replicas.together("save"):
+                if is_first:
+                    model, weights = self._describe_model()
+                    draft.add("weights", weights)
+                    state, masters = (reduce(merged, each) for each in zip(*outlines, strict=True))
+                    optimizer = {"classes": self._classes(), "state": state, "masters": masters}
+                    optimizer["loss_scale"] = self._scale and self._scale.history
+                    fields = {"extra": extra, "random_keys": keys.tolist(), "model": model}
+                    draft.publish(fields | {"optimizer": optimizer})
 
     def load(self, folder: str | PathLike[str]) -> Any:
         """Put the save in ``folder`` in place, and give its ``extra``."""
         folder = self._own(folder)
         try:
-            index, arrays = self._read(folder)
+            index, weights, state, foreign = self._read(folder)
             with Transaction() as transaction:
                 with self._replicas.together("load"):
-                    self._install(index, arrays, folder, transaction)
+                    self._install(index, weights, state, folder, transaction)
+                    self._keep_own(index, state, foreign, transaction)
                     extra = index["extra"]
                 transaction.commit()
         except (KeyError, TypeError, AttributeError, IndexError) as error:
@@ -82,6 +90,19 @@ class SavedRuns(Opaque):
         return extra
 
     # Saving.
+
+    def _shares(self) -> Iterable[tuple[Any, Arrays]]:
+        """Give the outlines of the state and the master copies, with their arrays."""
+        arrays: Arrays = {}
+        copies: Arrays = {}
+        if self._masters:
+            self._masters.drop_replaced()
+            copies = self._masters.copies
+        state = outline_of(self._optimizer.state, "", arrays)
+        outlines = state, outline_of(copies, transfer.MASTERS, arrays)
+        if self._is_sharded:
+            return transfer.shares_in_turn(outlines, arrays, self._replicas)
+        return [(outlines, arrays)]
 
     def _describe_model(self) -> tuple[dict[str, Any], Arrays]:
         model: dict[str, Any] = {}
@@ -98,37 +119,28 @@ class SavedRuns(Opaque):
 
     # Loading.
 
-    def _read(self, folder: Path) -> tuple[dict[str, Any], dict[str, Arrays]]:
-        """Read on the first rank and send to the others, which need not see its disk."""
+    def _read(self, folder: Path) -> tuple[dict[str, Any], Arrays, Arrays, set[str]]:
+        """Give the index, the weights, the state, and the weights whose state is another rank's."""
         replicas = self._replicas
-        index: dict[str, Any] = {}
-        arrays: dict[str, Arrays] = {}
-        problem: Exception | None = None
-        with replicas.together("load"):
-            try:
-                if replicas.rank == 0:
-                    index = storage.read_index(folder)
-                    arrays = {k: storage.read_arrays(folder, f) for k, f in index["files"].items()}
-            except (FileNotFoundError, ValueError) as error:
-                problem = error
-        if replicas.are_several:
-            message = [isinstance(problem, FileNotFoundError), problem and str(problem), index]
-            is_missing, text, index = json.loads(
-                gather_text(json.dumps(message), replicas.group)[0]
-            )
-            problem = text and (FileNotFoundError if is_missing else ValueError)(text)
-        if problem:
-            raise problem
-        for kind, file in index["files"].items() if replicas.are_several else ():
-            own = arrays.get(kind) or storage.blank_arrays(file)
-            arrays[kind] = {name: from_first_rank(x, replicas.group) for name, x in own.items()}
-        return index, arrays
+        index, files = transfer.read(folder, replicas)
+        weights = files.pop("weights")
+        state = {path: x for kind in list(files) for path, x in files.pop(kind).items()}
+        foreign = transfer.foreign_weights(index, state, replicas) if self._is_sharded else set()
+        transfer.spread(weights, set(), replicas)
+        unwanted = {path for path in state if transfer.weight_in_save(path, index) in foreign}
+        transfer.spread(state, unwanted, replicas)
+        return index, weights, state, foreign
 
     def _install(
-        self, index: dict[str, Any], arrays: dict[str, Arrays], folder: Path, undo: Transaction
+        self,
+        index: dict[str, Any],
+        weights: Arrays,
+        arrays: Arrays,
+        folder: Path,
+        undo: Transaction,
     ) -> None:
         slots, saved = self._slots(), index["model"]
-        state = _filled(index["optimizer"]["state"], arrays["optimizer"])
+        state = filled(index["optimizer"]["state"], arrays)
         mismatch = self._model_mismatch(slots, saved) or self._optimizer_mismatch(index, state)
         if mismatch:
             raise ValueError(
@@ -140,10 +152,31 @@ class SavedRuns(Opaque):
         undo.protect(snapshot_of_call(self._optimizer).restore)
         for name, entry in saved.items():
             if "stored_as" in entry:
-                slots[name].set(arrays["weights"][entry["stored_as"]])
+                slots[name].set(weights[entry["stored_as"]])
         self._optimizer.state = state
         set_random_key(_key_for(self._replicas.rank, index["random_keys"]))
-        eval_arrays(arrays)
+        eval_arrays(weights)
+
+    def _keep_own(
+        self, index: dict[str, Any], arrays: Arrays, foreign: set[str], undo: Transaction
+    ) -> None:
+        """Take the master copies and the loss's scale, and keep only this rank's share."""
+        saved = index["optimizer"]
+        copies = filled(saved.get("masters", {"dict": []}), arrays)
+        if copies and not self._masters:
+            raise ValueError(
+                "[load] This run was saved with master_weights=True, and its float32 state would "
+                "widen the model. Pass master_weights=True again."
+            )
+        drop_state(self._optimizer, self._model, foreign)
+        copies = {name: x for name, x in copies.items() if name not in foreign}
+        eval_arrays(self._optimizer.state, copies)
+        if self._masters:
+            self._masters.replace(copies, undo)
+        if self._scale and saved.get("loss_scale"):
+            undo.protect(partial(setattr, self._scale, "history", self._scale.history))
+            scale, steps, overflows = saved["loss_scale"]
+            self._scale.history = scale, steps, overflows
 
     def _model_mismatch(self, slots: dict[str, Slot], saved: dict[str, Any]) -> str | None:
         trainable = self._trainable()
@@ -187,8 +220,8 @@ class SavedRuns(Opaque):
 
     def _own(self, folder: str | PathLike[str]) -> Path:
         """Give each rank of a sharded model a folder of its own, since each holds other weights."""
-        if sharded := sharded_layers(self._model):
-            group = sharded[0][1].group
+        if self._parted:
+            group = self._parted.group
             return Path(folder, f"rank-{group.rank()}-of-{group.size()}")
         return Path(folder)
 
@@ -236,27 +269,3 @@ def _key_for(rank: int, keys: list[Any]) -> mx.array:
     if rank < len(keys):
         return mx.array(keys[rank], mx.uint32).reshape(2)
     return mx.random.key(zlib.crc32(json.dumps(keys).encode()) << 32 | rank)
-
-
-def _outline(node: Any, path: str, arrays: Arrays) -> Any:
-    """Turn a tree into JSON, and move its arrays to ``arrays``."""
-    if isinstance(node, mx.array):
-        arrays[path] = node
-        return {"array": path}
-    if not trees.is_branch(node):
-        return node
-    pairs = [[k, _outline(x, trees.join(path, k), arrays)] for k, x in trees.children(node)]
-    if isinstance(node, dict):
-        return {"dict": pairs}
-    return {"list" if isinstance(node, list) else "tuple": [child for _, child in pairs]}
-
-
-def _filled(outline: Any, arrays: Arrays) -> Any:
-    if not isinstance(outline, dict):
-        return outline
-    ((kind, content),) = outline.items()
-    if kind == "array":
-        return arrays[content]
-    if kind == "dict":
-        return {key: _filled(child, arrays) for key, child in content}
-    return {"list": list, "tuple": tuple}[kind](_filled(child, arrays) for child in content)

@@ -1,7 +1,5 @@
 """One call that trains: on one process or many, compiled or not, in one piece or several."""
 
-import math
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,19 +14,20 @@ from .. import trees
 from .._mlx.limits import BufferCache, within_working_set
 from ..modules.ties import Ties
 from ..policies import Policy
-from ..rows import require_count
 from ..state.boundary import Opaque
 from .advice import Advice
-from .arguments import require_kinds
+from .arguments import Options, require_kinds
 from .batches import Batch
 from .compiled import Compiled, Eager
-from .losses import Means, differentiate
-from .norm import gradient_norm, sharded_layers
-from .optimizers import describe_settings
+from .in_backward import BackwardUpdate
+from .losses import Seed, differentiate
+from .masters import LossScale, Masters
 from .passes import BatchPass
 from .recomputing import check_policy
 from .replicas import Replicas
+from .rule import Rule
 from .saving import SavedRuns
+from .shards import Shards
 from .transaction import Transaction, interrupt_deferred
 from .update import Update, WholeUpdate
 
@@ -61,6 +60,9 @@ def make_train_step(
     averager: Callable[..., Any] | Literal[False] | None = None,
     compile: bool = True,
     tied: bool = True,
+    update_in_backward: bool = False,
+    master_weights: bool = False,
+    shard_state: bool = False,
 ) -> "TrainStep":
     """Make ``step(*batch, **named_batch)``, which updates ``model`` and ``optimizer``.
 
@@ -79,6 +81,11 @@ def make_train_step(
             ranks.
         compile: Whether to compile. A change made in Python between steps is honoured either way.
         tied: Whether one array in two trainable places is one weight. False trains them apart.
+        update_in_backward: Update each block as soon as its gradient exists, and free that. A step
+            whose loss is finite may then leave out only those weights whose gradient is not.
+        master_weights: Keep float32 copies and optimizer state for 16-bit weights. For float16,
+            also scale the loss.
+        shard_state: Give each rank the optimizer's state for its share of the weights only.
 
     Example:
         >>> from mlx.optimizers import SGD
@@ -89,31 +96,32 @@ def make_train_step(
         (True, 4.0, False)
     """
     require_kinds(_WHO, model=model, loss_fn=loss_fn, optimizer=optimizer, averager=averager)
-    require_count(micro_batches, f"{_WHO} micro_batches")
-    if max_grad_norm is not None and not (
-        isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
-    ):
-        raise ValueError(f"{_WHO} max_grad_norm must be above 0 or None, but is {max_grad_norm!r}.")
-    if averager is not False and (sharded := sharded_layers(model)):
-        raise ValueError(
-            f"{_WHO} The layer {sharded[0][0] or 'at the root'} is sharded, and averaging would "
-            "mix its different parts. Pass averager=False."
-        )
-    advice, replicas = Advice(_WHO), Replicas(averager, _WHO)
+    options = Options(micro_batches, max_grad_norm, update_in_backward, master_weights, shard_state)
+    advice, replicas = Advice(_WHO), Replicas(model, averager, _WHO)
+    options.check(_WHO, model, replicas.parted, averages=averager is not False)
     if remat_policy is not None:
         check_policy(model, remat_policy, advice)
-    piece = partial(differentiate, model, loss_fn, remat_policy, tied, advice)
+    masters, scale = (Masters(model), LossScale(model)) if master_weights else (None, None)
+    is_sharded = shard_state and replicas.are_several
+    shards = Shards(model, optimizer, tied, masters, replicas.group) if is_sharded else None
+    rule = Rule(model, optimizer, tied, masters, shards, compile, advice)
+    weighs_shards = replicas.are_several and replicas.parted.wrappers
+    seed = Seed(scale.factor if scale else [], replicas.parted.share if weighs_shards else None)
+    piece = partial(
+        differentiate, model, loss_fn, remat_policy, tied, seed, update_in_backward, advice
+    )
     call = (Compiled if compile else Eager)(piece, advice)
     return TrainStep(
-        model,
-        optimizer,
-        BatchPass(model, call, micro_batches, replicas, advice, training=True),
-        WholeUpdate(model, optimizer, tied, compile, advice),
-        SavedRuns(model, loss_fn, optimizer, replicas),
+        rule,
+        options,
+        BatchPass(model, call, micro_batches, replicas, advice, True, lazy=update_in_backward),
+        BackwardUpdate(rule, replicas)
+        if update_in_backward
+        else WholeUpdate(rule, replicas, max_grad_norm, scale),
+        SavedRuns(rule, loss_fn, scale, replicas),
         Ties(model) if tied else None,
-        max_grad_norm,
+        scale,
         replicas,
-        advice,
     )
 
 
@@ -121,18 +129,17 @@ def make_train_step(
 class TrainStep(Opaque):
     """What :func:`make_train_step` gives. It checks all that can fail, and only then commits."""
 
-    _model: nn.Module
-    _optimizer: Optimizer
+    _rule: Rule
+    _options: Options
     _batch_pass: BatchPass
     _update: Update
     _runs: SavedRuns
     _ties: Ties | None
-    _max_grad_norm: float | None
+    _loss_scale: LossScale | None
     _replicas: Replicas
-    _advice: Advice
 
     def __post_init__(self) -> None:
-        self._sharded = sharded_layers(self._model)
+        self._model, self._optimizer = self._rule.model, self._rule.optimizer
         self._cache = BufferCache()
 
     def __call__(self, /, *batch: Any, **named_batch: Any) -> StepResult:
@@ -150,9 +157,9 @@ class TrainStep(Opaque):
     def save(self, folder: str | PathLike[str], extra: Any = None) -> None:
         """Store what training has changed in ``folder``, in place of an earlier save there.
 
-        That is the trainable weights, changed buffers, ties, the optimizer's state and each rank's
-        random key. Call it on every rank; the first one writes. If it fails or is killed, the
-        earlier save stays whole.
+        That is the trainable weights, changed buffers, ties, the optimizer's state, master copies
+        and each rank's random key. Call it on every rank; the first one writes. If it fails or is
+        killed, the earlier save stays whole.
 
         Args:
             folder: It is made if need be.
@@ -170,7 +177,7 @@ class TrainStep(Opaque):
         """
         with interrupt_deferred():
             extra = self._runs.load(folder)
-            self._update.forget()
+            self._rule.forget()
             if self._ties:
                 self._ties.note()
         return extra
@@ -182,39 +189,26 @@ class TrainStep(Opaque):
     def _begin(self) -> None:
         with self._replicas.together("begin") as report:
             self._retie()
+            self._options.check_dtypes(_WHO, self._model)
             self._runs.note_start()
+            if self._loss_scale:
+                self._loss_scale.begin()
             report.number = self._replicas.has_new_weights(self._model, self._optimizer)
+            report.facts, report.cure = self._options.facts(), "Pass it on every rank, or on none."
         if report.total:
-            self._replicas.require_same_weights(self._model, self._optimizer)
+            shards = self._rule.shards
+            self._replicas.require_same_weights(
+                self._model, {} if shards else self._optimizer.state
+            )
+            if shards:
+                shards.find_owners()
+            self._replicas.note_agreed(self._model, self._optimizer)
 
     def _attempt(self, batch: Batch) -> StepResult:
         with Transaction() as transaction:
-            means, weight = self._batch_pass(batch, transaction)
-            with self._replicas.together("update") as report:
-                norm = gradient_norm(means.gradients, self._model, self._sharded)
-                reason = self._update_or_reason(means, weight, float(norm), transaction)
-                self._advice.note_step(reason)
-                if self._replicas.are_several:
-                    report.facts = describe_settings(self._optimizer)
-                    report.facts.append(("max_grad_norm", str(self._max_grad_norm)))
-                    report.cure = "Make the same changes to the optimizer on every rank."
+            seen = self._batch_pass(batch, transaction)
+            norm, reason = self._update.attempt(seen, transaction)
+            self._rule.advice.note_step(reason)
             (transaction.skip if reason else transaction.commit)()
-        return StepResult(means.loss, mx.array(weight), norm, means.metrics, bool(reason))
-
-    def _update_or_reason(
-        self, means: Means, weight: float, norm: float, transaction: Transaction
-    ) -> tuple[str, str] | None:
-        """Update; or give a topic, and the reason to skip."""
-        if weight == 0:
-            return "no weight", "the weight, loss_fn's second value, was 0. Check the masks."
-        if not math.isfinite(norm):
-            return "not finite", (
-                f"the gradient was not finite, at a loss of {float(means.loss):.4g}. Check the "
-                "batches for NaN, lower the learning rate, or train in bfloat16 or float32."
-            )
-        limit = self._max_grad_norm
-        scale = None if limit is None else limit / norm if norm > limit else 1.0
-        if fault := self._update.attempt(means.gradients, scale, transaction):
-            self._advice.warn_once("bad update", f"A step was skipped: {fault}")
-            return "bad update", fault
-        return None
+        loss, metrics, _ = seen.means
+        return StepResult(loss, mx.array(seen.total), norm, metrics, bool(reason))

@@ -15,35 +15,51 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..precision import eval_arrays, float64_safe
+from ..precision import float64_safe
 
 FORMAT = 1
 INDEX = "saved-run.json"
 
 Arrays = dict[str, mx.array]
 
-_OWN_FILE = re.compile(r"(weights|optimizer)-[0-9a-f]{16}\.safetensors|saved-run-[0-9a-f]{16}\.tmp")
+_OWN_FILE = re.compile(r"(weights|optimizer\d*|saved-run)-[0-9a-f]{16}\.(safetensors|tmp)")
 _BLOCK = 2**24
 
 
-def write(folder: Path, fields: dict[str, Any], arrays: dict[str, Arrays]) -> None:
-    """Replace the save in ``folder`` by ``fields``, and one file for each set of ``arrays``."""
-    token = secrets.token_hex(8)
-    paths = {kind: folder / f"{kind}-{token}.safetensors" for kind in arrays}
-    draft = folder / f"saved-run-{token}.tmp"
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        files = {kind: _write_arrays(paths[kind], named) for kind, named in arrays.items()}
-        draft.write_text(json.dumps({"format": FORMAT, **fields, "files": files}, indent=1))
-        _flush(draft)
-    except BaseException:
-        for path in (*paths.values(), draft):
-            path.unlink(missing_ok=True)
-        raise
-    draft.replace(folder / INDEX)
-    _flush(folder)
-    for path in folder.iterdir():
-        if _OWN_FILE.fullmatch(path.name) and path not in paths.values():
+class Draft:
+    """A save in the making. Unless its ``with`` block publishes it, it leaves no file."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._token = folder, secrets.token_hex(8)
+        self._files: dict[str, Any] = {}
+        self._paths: list[Path] = []
+
+    def add(self, kind: str, arrays: Arrays) -> None:
+        """Write one file of arrays."""
+        self._files[kind] = _write_arrays(self._new(kind, "safetensors"), arrays)
+
+    def publish(self, fields: dict[str, Any]) -> None:
+        """Put ``fields`` and the files in the place of the folder's save."""
+        index = self._new("saved-run", "tmp")
+        index.write_text(json.dumps({"format": FORMAT, **fields, "files": self._files}, indent=1))
+        _flush(index)
+        kept, self._paths = self._paths, []
+        index.replace(self._folder / INDEX)
+        _flush(self._folder)
+        for path in self._folder.iterdir():
+            if _OWN_FILE.fullmatch(path.name) and path not in kept:
+                path.unlink(missing_ok=True)
+
+    def _new(self, kind: str, suffix: str) -> Path:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._paths.append(self._folder / f"{kind}-{self._token}.{suffix}")
+        return self._paths[-1]
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for path in self._paths:
             path.unlink(missing_ok=True)
 
 
@@ -66,7 +82,7 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def read_arrays(folder: Path, file: dict[str, Any]) -> Arrays:
-    """Give the evaluated arrays of one entry in the index's ``files``."""
+    """Give the unevaluated arrays of one entry in the index's ``files``."""
     path = folder / Path(file["name"]).name
     if not path.exists():
         raise damaged(path, "is missing")
@@ -75,9 +91,7 @@ def read_arrays(folder: Path, file: dict[str, Any]) -> Arrays:
     if _checksum(path) != file["crc32"]:
         raise damaged(path, "has other bytes than it was saved with")
     stored: Any = mx.load(str(path))
-    arrays = {name: _restored(stored.get(name), x) for name, x in blank_arrays(file).items()}
-    eval_arrays(arrays)
-    return arrays
+    return {name: _restored(stored.get(name), x) for name, x in blank_arrays(file).items()}
 
 
 def blank_arrays(file: dict[str, Any]) -> Arrays:
@@ -86,6 +100,11 @@ def blank_arrays(file: dict[str, Any]) -> Arrays:
         name: mx.zeros(shape, getattr(mx, dtype.replace("bool", "bool_")), stream=mx.Device(mx.cpu))
         for name, (dtype, shape) in file["arrays"].items()
     }
+
+
+def listing(arrays: Arrays) -> dict[str, Any]:
+    """Give the dtype and shape of each array, as the index holds them."""
+    return {name: [str(x.dtype).rpartition(".")[2], x.shape] for name, x in arrays.items()}
 
 
 def damaged(path: Path, symptom: str) -> ValueError:
@@ -108,7 +127,7 @@ def _write_arrays(path: Path, arrays: Arrays) -> dict[str, Any]:
         "name": path.name,
         "bytes": path.stat().st_size,
         "crc32": _checksum(path),
-        "arrays": {n: [str(x.dtype).rpartition(".")[2], x.shape] for n, x in arrays.items()},
+        "arrays": listing(arrays),
     }
 
 

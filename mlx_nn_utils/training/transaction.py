@@ -37,6 +37,11 @@ class Transaction:
         """Keep the changes."""
         self._undo = []
 
+    @property
+    def is_committed(self) -> bool:
+        """Whether there is no way back."""
+        return not self._undo
+
     def _roll_back(self) -> None:
         for undo in reversed(self._undo):
             undo()

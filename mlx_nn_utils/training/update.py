@@ -1,23 +1,24 @@
 """The way of updating that takes all gradients at once, and changes all weights or none."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx.optimizers import Optimizer
 
 from .. import trees
 from .._mlx.handles import alias
-from ..modules.ties import Trainable, Weights
-from ..precision import eval_arrays, is_float
+from ..modules.ties import Weights
+from ..precision import eval_arrays
 from ..state.boundary import Opaque
-from ..state.snapshot import Snapshot, snapshot_of_call
-from .advice import Advice
-from .compiled import Compiled, Eager
-from .norm import in_parts, sum_of_all
-from .optimizers import add_missing_state, is_tame, optimizers_in, weight_of
+from . import reasons
+from .masters import LossScale
+from .norm import gradient_norm
+from .passes import Seen
+from .reasons import Reason
+from .replicas import Replicas
+from .rule import Rule
 from .transaction import Transaction
 
 _ALWAYS_ROOM = 32 * 2**20
@@ -29,16 +30,14 @@ _COMMIT_PARTS = 4
 class Update(Protocol):
     """A step's way from the gradients to new weights."""
 
-    def attempt(self, gradients: Weights, scale: float | None, undo: Transaction) -> str | None:
-        """Update within the transaction ``undo``; or give the reason why the step must not."""
+    def attempt(self, seen: Seen, undo: Transaction) -> tuple[mx.array, Reason | None]:
+        """Update within the transaction ``undo``. Give the norm, and any reason to skip."""
 
     def finish(self) -> None:
         """Evaluate the new weights and state, once the transaction has let go of the old."""
 
-    def forget(self) -> None:
-        """Expect nothing of the optimizer's state, which has been replaced."""
 
-
+@dataclass(eq=False, repr=False)
 class WholeUpdate(Opaque):
     """Applies the optimizer, after it has seen that every new value is finite.
 
@@ -49,32 +48,53 @@ class WholeUpdate(Opaque):
     fail is spared that.
     """
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, tied: bool, compile: bool, advice: Advice
-    ) -> None:
-        self._model, self._optimizer = model, optimizer
-        update = partial(_apply, model, optimizer, tied)
-        self._call = (Compiled if compile else Eager)(update, advice)
-        self._initialised: frozenset[str] = frozenset()
-        self._attempted: frozenset[str] = frozenset()
-        self._state_ids: list[int] = []
-        self._is_evaluated = False
+    _rule: Rule
+    _replicas: Replicas
+    _max_grad_norm: float | None
+    _loss_scale: LossScale | None
+    _is_evaluated: bool = False
 
-    def attempt(self, gradients: Weights, scale: float | None, undo: Transaction) -> str | None:
-        self._attempted = frozenset(gradients)
-        # An optimizer makes state by itself only once, not for weights that are unfrozen later.
-        if not self._initialised >= self._attempted:
-            undo.protect(snapshot_of_call(self._optimizer).restore)
-            add_missing_state(self._optimizer, self._model)
-        run = partial(self._run, gradients, None if scale is None else mx.array(scale), undo)
+    def attempt(self, seen: Seen, undo: Transaction) -> tuple[mx.array, Reason | None]:
+        rule, scale = self._rule, self._loss_scale
+        with self._replicas.updating(rule.optimizer, self._max_grad_norm) as report:
+            norm = gradient_norm(seen.means.gradients, self._replicas.parted)
+            norm = norm / scale.value if scale else norm
+            reason = self._update_or_reason(seen, float(norm), undo)
+            seen.means.gradients.clear()
+            if rule.shards and not reason:
+                self._evaluate()
+            report.number = reason is not None
+        reason = reason or (reasons.BAD_ELSEWHERE if report.total else None)
+        if rule.shards and not reason:
+            rule.shards.exchange()
+        if scale and seen.total and scale.adapt(float(seen.means.loss), float(norm)):
+            reason = reasons.OVERFLOW
+        return norm, reason
+
+    def finish(self) -> None:
+        self._rule.note_done()
+        self._evaluate()
+
+    def _update_or_reason(self, seen: Seen, norm: float, undo: Transaction) -> Reason | None:
+        if seen.total == 0:
+            return reasons.NO_WEIGHT
+        if not math.isfinite(norm):
+            return reasons.not_finite("the gradient", seen.means.loss)
+        limit, scale = self._max_grad_norm, self._loss_scale
+        factor = limit / norm if limit is not None and norm > limit else 1.0
+        factor /= scale.value if scale else 1.0
+        is_scaled = limit is not None or bool(scale and scale.factor)
+        self._rule.prepare(seen.means.gradients, undo)
+        multiplier = mx.array(factor) if is_scaled else None
+        return self._checked(partial(self._rule.run, seen.means.gradients, multiplier, undo))
+
+    def _checked(self, run: Any) -> Reason | None:
         before, made = run()
-        needs_check = not (
-            made.has_full_range and self._has_own_state() and is_tame(self._optimizer)
-        )
+        needs_check = self._rule.may_fail(made)
         sums = made.sums if needs_check else []
         self._is_evaluated = _has_room(made.size)
         if self._is_evaluated:
-            eval_arrays(sums, self._model.state, self._optimizer.state)
+            eval_arrays(sums, self._rule.all_state())
         if not needs_check or (self._is_evaluated and _are_finite(sums)):
             return None
         before.restore()
@@ -84,111 +104,32 @@ class WholeUpdate(Opaque):
         run()
         return None
 
-    def _has_own_state(self) -> bool:
-        """Tell whether the optimizer's state is what the last step left, and so is finite."""
-        return self._state_ids == _state_ids(self._optimizer)
-
-    def _run(self, gradients: Weights, scale: Any, undo: Transaction) -> tuple[Snapshot, "_Made"]:
-        states: list[Snapshot] = []
-
-        def protect(state: Snapshot) -> None:
-            undo.protect(state.restore)
-            states.append(state)
-
-        made = self._call(gradients, scale, before=protect)
-        return states[0], made
-
-    def _find_fault(self, run: Any) -> str | None:
+    def _find_fault(self, run: Any) -> Reason | None:
         """Look leaf by leaf. A sum may merely have overflowed, or a value been infinite before."""
-        old = _merged(_updated_arrays(self._model, self._optimizer))
+        old = self._values()
         before = run()[0]
-        new = _merged(_updated_arrays(self._model, self._optimizer))
+        new = self._values()
         before.restore()
-        for name in list(new):
-            if not _is_finite(new.pop(name)) and (name not in old or _is_finite(old[name])):
-                return _explain(name, old.get(name))
-        return None
+        return reasons.bad_update(old, new)
 
-    def finish(self) -> None:
-        self._initialised, self._state_ids = self._attempted, _state_ids(self._optimizer)
+    def _values(self) -> Weights:
+        return {k: alias(x) for group in self._rule.arrays().values() for k, x in group.items()}
+
+    def _evaluate(self) -> None:
         if self._is_evaluated:
             return
         # At once, MLX would hold the old and the new optimizer state whole.
-        weights = trees.leaves(self._model.trainable_parameters())
+        weights = trees.leaves(self._rule.model.trainable_parameters())
         for part in range(1, _COMMIT_PARTS):
             eval_arrays(weights[: part * len(weights) // _COMMIT_PARTS])
-        eval_arrays(self._model.state, self._optimizer.state)
-
-    def forget(self) -> None:
-        self._initialised, self._state_ids = frozenset(), []
-
-
-class _Made(NamedTuple):
-    """What is known of an update's new values before they are evaluated."""
-
-    sums: list[mx.array]
-    """They are finite if all the values are."""
-    size: int
-    has_full_range: bool
-    """All are float32 or bfloat16."""
-
-
-def _apply(
-    model: nn.Module, optimizer: Optimizer, tied: bool, gradients: Weights, scale: mx.array | None
-) -> _Made:
-    trainable = Trainable(model, tied)
-    scaled = {
-        name: (g if scale is None else g * scale).astype(trainable.weights[name].dtype)
-        for name, g in gradients.items()
-    }
-    optimizer.update(model, trainable.tree_of(scaled))
-    model.update(trainable.tree_of(dict(trees.named_leaves(model.trainable_parameters()))))
-    groups = [list(group.values()) for group in _updated_arrays(model, optimizer) if group]
-    parts = in_parts([sum(x.size for x in group) for group in groups])
-    arrays = [x for group in groups for x in group]
-    return _Made(
-        [sum_of_all([x for i in part for x in groups[i]], lambda x: x) for part in parts],
-        sum(x.nbytes for x in arrays),
-        all(x.dtype in (mx.float32, mx.bfloat16) for x in arrays),
-    )
-
-
-def _state_ids(optimizer: Optimizer) -> list[int]:
-    return [id(each.state) for each in optimizers_in(optimizer) if len(optimizers_in(each)) == 1]
-
-
-def _updated_arrays(model: nn.Module, optimizer: Optimizer) -> list[Weights]:
-    """Group each weight with its optimizer state, which one evaluation makes together."""
-    weights = trees.named_leaves(model.trainable_parameters())
-    groups: dict[str, Weights] = {"": {}, **{name: {name: x} for name, x in weights}}
-    for path, x in trees.named_leaves(optimizer.state):
-        groups[weight_of(path, groups)][f"the optimizer's {path}"] = x
-    return [{k: alias(x) for k, x in group.items() if is_float(x)} for group in groups.values()]
-
-
-def _merged(groups: list[Weights]) -> Weights:
-    return {name: x for group in groups for name, x in group.items()}
+        eval_arrays(self._rule.all_state())
 
 
 def _has_room(size: int) -> bool:
     return size <= _ALWAYS_ROOM or mx.get_active_memory() + 2 * size <= mx.get_peak_memory()
 
 
-def _is_finite(array: mx.array) -> bool:
-    return bool(mx.isfinite(array).all())
-
-
 def _are_finite(sums: list[mx.array]) -> bool:
     for total in sums:  # One at a time, so that each part's new values are freed before the next.
         eval_arrays(total)
     return all(math.isfinite(float(total)) for total in sums)
-
-
-def _explain(name: str, old: mx.array | None) -> str:
-    cause = "Check the learning rate and the optimizer's other settings."
-    if old is not None and old.dtype == mx.float16:
-        cause = (
-            "It is float16, in which a small eps such as 1e-8 is 0, and squares overflow. "
-            "Train in bfloat16 or float32, or raise eps to 1e-4."
-        )
-    return f"the update would make {name} not finite, although the gradients are. {cause}"

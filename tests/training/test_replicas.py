@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from mlx.optimizers import SGD
 from mlx.utils import tree_map
-from packaging.version import Version
 from ranks import error_of, on_ranks
 from support import (
     Block,
     TokenModel,
     assert_close,
     frozen_copy,
+    notices_a_lost_peer,
     scalar_model,
     token_batch,
     token_loss,
@@ -26,10 +26,6 @@ from support import (
 from mlx_nn_utils import GradientAverager, make_eval_step, make_train_step, policies
 
 pytestmark = pytest.mark.slow
-
-notices_a_lost_peer = pytest.mark.skipif(
-    Version(mx.__version__) < Version("0.32.1"), reason="this MLX waits for a lost peer forever"
-)
 
 
 def build(seed=0, loss=token_loss, **options):

@@ -1,0 +1,85 @@
+"""Moving a save's arrays between the first rank, which has the disk, and the others."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..distributed.agreement import from_rank, gather_text
+from . import storage
+from .optimizers import weight_of
+from .replicas import Replicas
+from .shards import deal
+from .storage import Arrays
+
+MASTERS = "(masters)"
+"""The path under which master copies stand beside the optimizer's arrays."""
+
+
+def shares_in_turn(
+    outline: Any, arrays: Arrays, replicas: Replicas
+) -> Iterator[tuple[Any, Arrays]]:
+    """Give each rank's outline; and on the first rank, its arrays that no earlier one had."""
+    message = json.dumps([outline, storage.listing(arrays)])
+    sent: set[str] = set()
+    for rank, text in enumerate(gather_text(message, replicas.group)):
+        theirs, listed = json.loads(text)
+        share: Arrays = {}
+        for name, blank in storage.blank_arrays({"arrays": listed}).items():
+            if name not in sent:
+                own = arrays[name] if rank == replicas.rank else blank
+                array = from_rank(rank, own, replicas.group) if rank else own
+                share |= {name: array} if replicas.rank == 0 else {}
+        sent.update(listed)
+        yield theirs, share
+        share.clear()
+
+
+def read(folder: Path, replicas: Replicas) -> tuple[dict[str, Any], dict[str, Arrays]]:
+    """Give the index to all ranks, with the unevaluated files on the first and zeros elsewhere."""
+    index: dict[str, Any] = {}
+    files: dict[str, Arrays] = {}
+    problem: Exception | None = None
+    with replicas.together("load"):
+        try:
+            if replicas.rank == 0:
+                index = storage.read_index(folder)
+                files = {k: storage.read_arrays(folder, f) for k, f in index["files"].items()}
+        except (FileNotFoundError, ValueError) as error:
+            problem = error
+    if replicas.are_several:
+        message = [isinstance(problem, FileNotFoundError), problem and str(problem), index]
+        is_missing, text, index = json.loads(gather_text(json.dumps(message), replicas.group)[0])
+        problem = text and (FileNotFoundError if is_missing else ValueError)(text)
+    if problem:
+        raise problem
+    return index, files or {k: storage.blank_arrays(f) for k, f in index["files"].items()}
+
+
+def weight_in_save(path: str, index: dict[str, Any]) -> str:
+    """Give the weight that an array in an optimizer's file belongs to, or ""."""
+    if path.startswith(MASTERS):
+        return path.removeprefix(f"{MASTERS}.")
+    return weight_of(path, index["model"])
+
+
+def foreign_weights(index: dict[str, Any], state: Arrays, replicas: Replicas) -> set[str]:
+    """Deal a saved state out anew, and name the weights that other ranks get."""
+    stored_as = {name: entry.get("stored_as", name) for name, entry in index["model"].items()}
+    sizes: Counter[str] = Counter()
+    for path, array in state.items():
+        if name := stored_as.get(weight_in_save(path, index)):
+            sizes[name] += array.nbytes
+    owners = deal(sizes, replicas.size, {})
+    return {
+        name for name, key in stored_as.items() if owners.get(key, replicas.rank) != replicas.rank
+    }
+
+
+def spread(arrays: Arrays, unwanted: set[str], replicas: Replicas) -> None:
+    """Give all ranks the first one's ``arrays``. For the ``unwanted``, keep unevaluated zeros."""
+    blanks = storage.blank_arrays({"arrays": storage.listing(arrays)})
+    for name in arrays if replicas.are_several else ():
+        array = from_rank(0, arrays[name], replicas.group)
+        arrays[name] = blanks[name] if name in unwanted else array
