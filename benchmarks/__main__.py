@@ -7,7 +7,17 @@ from pathlib import Path
 
 from .report import describe_machine, table
 
-GROUPS = ("recompute", "heads", "scans", "training", "averaging", "finetune", "full", "lengths")
+GROUPS = (
+    "recompute",
+    "heads",
+    "scans",
+    "training",
+    "budget",
+    "averaging",
+    "finetune",
+    "full",
+    "lengths",
+)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -18,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
         "--plot",
         type=Path,
         default=Path("build/memory.svg"),
-        help="where the group lengths draws (default: %(default)s)",
+        help="where the group lengths draws; budget.svg goes beside it (default: %(default)s)",
     )
     options = parser.parse_args()
     if unknown := [group for group in options.groups if group not in GROUPS]:
@@ -36,7 +46,8 @@ def main() -> None:
     for group in options.groups or GROUPS:
         print(f"Running {group}...", file=sys.stderr)
         module = importlib.import_module(f".{group}", __package__)
-        figures = list(module.run(options.plot if group == "lengths" else options.rounds))
+        drawn = {"lengths": [options.plot], "budget": [options.rounds, options.plot.parent]}
+        figures = list(module.run(*drawn.get(group, [options.rounds])))
         print(f"\n### {group}\n\n{table(figures)}", flush=True)
 
 

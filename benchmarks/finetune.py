@@ -47,7 +47,7 @@ def run(rounds: int) -> Iterator[Figure]:
         yield result.figure("memory", way, "mlx-lm", memory)
         yield result.figure("time", way, "mlx-lm", time)
     steps = contenders(smol_lm, ["mlx-lm", "checkpointed"], text_batch(512))
-    yield race("All weights, 512 tokens", steps, 1).figure("memory", "checkpointed", "mlx-lm")
+    yield race("All weights, 512 tokens", steps, 0).figure("memory", "checkpointed", "mlx-lm")
     yield from _long_context()
     yield from _gated_delta(rounds)
     yield _dropout_error()
@@ -80,10 +80,10 @@ def _loss_and_gradients(model: Any, loss: Any, *batch: mx.array) -> Any:
 def _long_context() -> Iterator[Figure]:
     build = partial(adapted, blocks=4)
     steps = contenders(build, ["mlx-lm", "streamed"], text_batch(8192))
-    result = race("LoRA, 4 blocks, 8,192 tokens", steps, 1)
+    result = race("LoRA, 4 blocks, 8,192 tokens", steps, 0)
     yield result.figure("memory", "streamed", "mlx-lm")
     yield result.figure("time", "streamed", "mlx-lm")
-    quarter = race("", contenders(build, ["streamed"], text_batch(2048)), 1)
+    quarter = race("", contenders(build, ["streamed"], text_batch(2048)), 0)
     result.samples["itself at 2,048 tokens"] = quarter.samples["streamed"]
     yield result.figure("memory", "streamed", "itself at 2,048 tokens", 4)
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import matplotlib
 from matplotlib.figure import Figure as Canvas
 
 from .finetune import adapted, contenders
 from .language_models import text_batch
 from .measure import Figure, Race, race
+from .report import save_drawing
 
 LENGTHS = (128, 256, 512, 1024, 2048)
 _LABELS = {
@@ -20,7 +20,7 @@ _LABELS = {
 
 def run(plot: Path) -> Iterator[Figure]:
     races = {
-        n: race(f"LoRA, {n:,} tokens", contenders(adapted, list(_LABELS), text_batch(n)), rounds=1)
+        n: race(f"LoRA, {n:,} tokens", contenders(adapted, list(_LABELS), text_batch(n)), rounds=0)
         for n in LENGTHS
     }
     draw(races, plot)
@@ -44,6 +44,4 @@ def draw(races: dict[int, Race], path: Path) -> None:
     axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.margins(0.08, 0.12)
     axes.legend(frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
-        canvas.savefig(path)
+    save_drawing(canvas, path)

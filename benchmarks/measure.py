@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -60,22 +61,31 @@ def race(
     Args:
         title: What is measured.
         contenders: The functions to run.
-        rounds: How often to measure each.
+        rounds: How often to measure each. With 0, the run that is checked is the one measured.
         tolerance: The largest relative error allowed; None if the results are not comparable.
         start: Called just before each measurement, as to line up ranks.
     """
-    reference = None
+    samples: dict[str, dict[str, list[float]]] = {n: {"time": [], "memory": []} for n in contenders}
+    results: list[Any] = []
     for name, build in contenders.items():
         mx.random.seed(0)
-        result = build()
-        mx.eval(result)
-        reference = result if reference is None else reference
-        if tolerance is not None and not (error := relative_error(result, reference)) <= tolerance:
+        cost = measure(partial(_noted, results, build), start)
+        if (
+            tolerance is not None
+            and not (error := relative_error(results[-1], results[0])) <= tolerance
+        ):
             raise AssertionError(f"{title}: {name} is off by {error:.1e}.")
-    del result, reference
-    samples: dict[str, dict[str, list[float]]] = {n: {"time": [], "memory": []} for n in contenders}
+        del results[1:]
+        if not rounds:
+            samples[name] = {quantity: [value] for quantity, value in cost._asdict().items()}
+    results.clear()
     for turn in range(rounds):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
             for quantity, value in measure(contenders[name], start)._asdict().items():
                 samples[name][quantity].append(value)
     return Race(title, samples)
+
+
+def _noted(results: list[Any], build: Callable[[], Any]) -> Any:
+    results.append(build())
+    return results[-1]

@@ -5,6 +5,7 @@ import statistics
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from mlx_nn_utils.commands.measuring import describe_setting
 
@@ -56,3 +57,12 @@ def _target(figure: Figure) -> str:
     if verdict == "missed" and min(figure.ratios) <= figure.at_most:
         verdict = "met in some rounds"
     return f"{_number(figure.at_most)}: {verdict}"
+
+
+def save_drawing(canvas: Any, path: Path) -> None:
+    """Write a drawing whose text stays text."""
+    import matplotlib
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
+        canvas.savefig(path)

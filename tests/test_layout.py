@@ -10,7 +10,17 @@ from scripts import ROOT, run
 PACKAGE = ROOT / "mlx_nn_utils"
 FILES = sorted(PACKAGE.rglob("*.py"))
 FROM_THE_TOP = [
-    *("__main__", "commands", "__init__", "lm", "mirror", "training", "distributed", "chunking"),
+    *(
+        "__main__",
+        "commands",
+        "__init__",
+        "lm",
+        "mirror",
+        "training",
+        "planning",
+        "distributed",
+        "chunking",
+    ),
     *("recompute", "engine", "policies", "modules", "state", "_mlx", "rows", "precision", "trees"),
 ]
 

@@ -9,9 +9,13 @@ but Metal's default limit lies beyond what the Mac can hold without swapping.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
+
+ceiling: ContextVar[int | None] = ContextVar("ceiling", default=None)
+"""The active memory that the running step must stay below, if it has a budget."""
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 import mlx.core as mx
 
 from ..precision import stop_gradient
-from .nodes import Arrays, wait_for_first, wait_for_rest
+from .nodes import Arrays, Axes, Tangents, custom, wait_for_first, wait_for_rest, zeros
 
 _SEARCH_WIDTH = 20
 """MLX orders this many inputs of a node at a time, and evaluates those further back sooner."""
@@ -69,6 +69,23 @@ def gradient_barrier(gradients: Arrays, outputs: Arrays, more_follow: bool) -> m
     if len(gradients) >= _MANY_GRADIENTS and sum(y.nbytes for y in outputs) >= _LARGE_OUTPUT_BYTES:
         return memory_barrier(gradients, _PARTS)
     return memory_barrier(gradients) if more_follow else barrier(gradients)
+
+
+def gradients_before(x: mx.array, weights: Arrays) -> Arrays:
+    """Give ``weights``, such that their gradients are evaluated before that of ``x``."""
+
+    def vjp(inputs: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
+        token = gradient_barrier(cotangents, inputs[:1], more_follow=False)
+        return [after(zeros(inputs[0]), token), *cotangents]
+
+    def jvp(inputs: Arrays, tangents: Tangents) -> Arrays:
+        pairs = list(zip(inputs, tangents, strict=True))[1:]
+        return [zeros(weight) if tangent is None else tangent for weight, tangent in pairs]
+
+    def vmap(inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
+        return inputs[1:], axes[1:]
+
+    return custom(lambda inputs: inputs[1:], vjp, jvp, vmap)([x, *weights])
 
 
 def _idle(count: int) -> Arrays:

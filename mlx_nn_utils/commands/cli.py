@@ -1,6 +1,7 @@
 """Choosing a command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from . import check
@@ -8,6 +9,9 @@ from . import check
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give the exit status."""
+    words = sys.argv[1:] if argv is None else list(argv)
+    if words[:1] == ["lora"]:
+        return _lora(words[1:])
     parser = argparse.ArgumentParser(prog="mlx-nn-utils")
     commands = parser.add_subparsers(dest="command", required=True)
     checking = commands.add_parser(
@@ -21,4 +25,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         action=argparse.BooleanOptionalAction,
         help="also check under mx.compile; by default on a GPU only, since a CPU takes minutes",
     )
-    return check.run(parser.parse_args(argv).compile)
+    commands.add_parser("lora", help="fine-tune as mlx_lm.lora does, within a memory budget")
+    return check.run(parser.parse_args(words).compile)
+
+
+def _lora(words: list[str]) -> int:
+    try:
+        from .lora.main import run
+    except ImportError as error:
+        print(
+            f"mlx-nn-utils lora needs a recent mlx-lm ({error}). Run: pip install -U mlx-lm tqdm",
+            file=sys.stderr,
+        )
+        return 2
+    return run(words)

@@ -38,10 +38,11 @@ class _Step(NamedTuple):
     slopes: Sequence[int]
 
 
-def connect(calls: Sequence[Call]) -> Arrays:
+def connect(calls: Sequence[Call], keep_between: bool = True) -> Arrays:
     """Give the outputs of ``calls``, in order, as differentiable functions of their inputs.
 
-    A call may read outputs of earlier calls, but nothing computed from them in between.
+    A call may read outputs of earlier calls, but nothing computed from them in between. Without
+    ``keep_between``, the backward pass first computes those outputs again.
     """
     outputs = [output for call in calls for output in call.outputs]
     inputs: dict[int, mx.array] = {}
@@ -57,14 +58,15 @@ def connect(calls: Sequence[Call]) -> Arrays:
         steps.append(_Step(call.fn, reads, writes, call.slopes))
         positions.update(zip(map(node_id, call.outputs), writes, strict=True))
         start = writes.stop
-    return _Sequence(steps, len(inputs)).attach([*inputs.values(), *outputs]) if outputs else []
+    sequence = _Sequence(steps, len(inputs), keep_between)
+    return sequence.attach([*inputs.values(), *outputs]) if outputs else []
 
 
 class _Sequence:
     """The node that stands for a sequence of steps, and its rule for each transform."""
 
-    def __init__(self, steps: list[_Step], input_count: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: list[_Step], input_count: int, keep_between: bool) -> None:
+        self._steps, self._keep_between = steps, keep_between
         self._input_count = input_count
         self._demand = Demand()
 
@@ -81,7 +83,8 @@ class _Sequence:
 
     def _vjp(self, arrays: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         count = self._input_count
-        if len(self._steps) > 1:  # Later steps read these, and a second derivative goes through.
+        if len(self._steps) > 1 and self._keep_between:
+            # Later steps read these, and a second derivative goes through.
             outputs = self._watch_demand(arrays, outputs)
         arrays = arrays[:count] + outputs
         wanted = self._demand.take_wanted()
@@ -89,7 +92,10 @@ class _Sequence:
             if not wanted.isdisjoint(step.reads):
                 wanted.update(step.writes)
         sums = {position: cotangents[position - count] for position in sorted(self._demand.live)}
-        tokens = [barrier([outputs[0], *sums.values()])]
+        tokens = [barrier([outputs[0 if self._keep_between else -1], *sums.values()])]
+        for step in () if self._keep_between else self._steps[:-1]:
+            remade = step.fn([after(arrays[p], tokens[0]) for p in step.reads])
+            arrays[step.writes.start : step.writes.stop] = remade
         for step in reversed(self._steps):
             if updated := _step_back(step, arrays, wanted, sums, tokens[-1]):
                 made = [arrays[p] for p in step.writes]
@@ -124,7 +130,8 @@ class _Sequence:
             steps[i] = step._replace(fn=partial(_batched, step.fn, in_axes), slopes=())
             for p in step.writes:
                 arrays[p], axes[p] = _batch_first(arrays[p], axes[p], size), 0
-        return _Sequence(steps, self._input_count).attach(arrays), axes[self._input_count :]
+        batched = _Sequence(steps, self._input_count, self._keep_between)
+        return batched.attach(arrays), axes[self._input_count :]
 
 
 def _step_back(

@@ -1,5 +1,6 @@
 """Checking the arguments of the train and the eval step."""
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,6 +26,21 @@ def require_kinds(who: str, **arguments: Any) -> None:
         fits, wanted = _KINDS[name]
         if not fits(value):
             raise TypeError(f"{who} {name} must be {wanted}, but is {type(value).__name__}.")
+
+
+def check_budget(who: str, budget: Any, policy: Any, parted: Parted) -> None:
+    """Raise if a step cannot plan for ``budget``."""
+    if not isinstance(budget, numbers.Real) or not 1 < float(budget) < math.inf:
+        raise ValueError(
+            f"{who} memory_budget must be a number of bytes, such as 6 * 2**30, but is {budget!r}."
+        )
+    if policy is not None:
+        raise ValueError(f"{who} memory_budget chooses what to recompute. Leave remat_policy out.")
+    if parted:
+        raise ValueError(
+            f"{who} memory_budget cannot plan for sharded layers, which all ranks must recompute "
+            "alike. Pass remat_policy instead."
+        )
 
 
 _SWITCHES = ("update_in_backward", "master_weights", "shard_state")

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -58,9 +59,10 @@ def differentiate(
     seed: Seed,
     in_order: bool,
     advice: Advice,
+    planned: Callable[[], AbstractContextManager[Any]],
     batch: Batch,
 ) -> Outcome:
-    """Compute one piece. A tied weight gets one gradient, the sum over its uses.
+    """Compute one piece, within ``planned()``. A tied weight gets the sum of its gradients.
 
     With ``in_order``, the gradients are listed as the backward pass reaches them.
     """
@@ -71,7 +73,7 @@ def differentiate(
         if in_order:
             values = {n: passthrough([x, partial(reached.append, n)])[0] for n, x in values.items()}
         params = trainable.tree_of(values)
-        with swapped_parameters(model, params), recomputing(model, policy, advice):
+        with swapped_parameters(model, params), recomputing(model, policy, advice), planned():
             loss, weight, metrics = _unpack(loss_fn(model, *batch[0], **batch[1]), advice.who)
         factors = list(seed.factors)
         if seed.share:

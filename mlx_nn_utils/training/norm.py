@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from .._mlx.limits import ceiling
 from ..distributed.buckets import Bucket, fill_buckets
 from ..modules.ties import Weights
 from ..precision import widen
@@ -24,7 +25,13 @@ def gradient_norm(gradients: Weights, parted: Parted) -> mx.array:
 
 def in_parts(sizes: list[int]) -> list[Bucket]:
     """Group positions so that temporaries of one group are small beside all the arrays."""
-    return fill_buckets(enumerate(sizes), max(sum(sizes) / _PARTS, _LEAST_PART))
+    least = _LEAST_PART if ceiling.get() is None else 1
+    return fill_buckets(enumerate(sizes), max(sum(sizes) / _PARTS, least))
+
+
+def largest_part(sizes: list[int]) -> int:
+    """Give the size of the largest of those groups."""
+    return max((sum(sizes[i] for i in part) for part in in_parts(sizes)), default=0)
 
 
 def sum_of_all(arrays: list[mx.array], term: Callable[[mx.array], mx.array]) -> mx.array:

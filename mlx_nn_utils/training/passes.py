@@ -1,6 +1,7 @@
 """One pass over a batch: its means over all micro-batches and ranks."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ from ..state.snapshot import Snapshot
 from .advice import Advice
 from .batches import Batch, Piece, split_batch
 from .buffers import Buffers
-from .compiled import Eager
 from .losses import Means, Outcome
 from .replicas import Replicas
 from .transaction import Transaction
@@ -46,7 +46,7 @@ class BatchPass(Opaque):
     def __init__(
         self,
         model: nn.Module,
-        piece: Eager,
+        piece: Callable[..., Any],
         micro_batches: int,
         replicas: Replicas,
         advice: Advice,

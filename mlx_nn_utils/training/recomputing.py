@@ -8,7 +8,8 @@ from typing import Any
 import mlx.nn as nn
 
 from ..modules.blocks import Groups, repeated_blocks, submodule_paths
-from ..modules.hooks import Level, hook_at, hooked
+from ..modules.hooks import Level, hooked
+from ..planning.ways import streams
 from ..policies import Policy, nothing_saveable, require_matches, require_policy, without_path_check
 from ..recompute.remat import RecomputeHook
 from ..recompute.scanned_module import ScannedModule
@@ -52,11 +53,6 @@ def recomputing(model: nn.Module, policy: Policy | None, advice: Advice) -> Iter
 
 def _recomputed(blocks: Sequence[nn.Module], hook: Any) -> Any:
     return hooked([block for block in blocks if not streams(block)], Level.RECOMPUTE, hook)
-
-
-def streams(block: nn.Module) -> bool:
-    """Tell whether ``block`` has a way of recomputing that saves more than any policy."""
-    return not isinstance(hook_at(block, Level.RECOMPUTE), (RecomputeHook, type(None)))
 
 
 def check_policy(model: nn.Module, policy: Policy, advice: Advice) -> None:

@@ -1,6 +1,7 @@
 """One call that trains: on one process or many, compiled or not, in one piece or several."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -13,11 +14,13 @@ from mlx.optimizers import Optimizer
 from .. import trees
 from .._mlx.limits import BufferCache, within_working_set
 from ..modules.ties import Ties
+from ..planning.plan import Plan
 from ..policies import Policy
 from ..state.boundary import Opaque
 from .advice import Advice
-from .arguments import Options, require_kinds
-from .batches import Batch
+from .arguments import Options, check_budget, require_kinds
+from .batches import Batch, split_batch
+from .budget import Budget
 from .compiled import Compiled, Eager
 from .in_backward import BackwardUpdate
 from .losses import Seed, differentiate
@@ -63,6 +66,7 @@ def make_train_step(
     update_in_backward: bool = False,
     master_weights: bool = False,
     shard_state: bool = False,
+    memory_budget: int | None = None,
 ) -> "TrainStep":
     """Make ``step(*batch, **named_batch)``, which updates ``model`` and ``optimizer``.
 
@@ -86,6 +90,8 @@ def make_train_step(
         master_weights: Keep float32 copies and optimizer state for 16-bit weights. For float16,
             also scale the loss.
         shard_state: Give each rank the optimizer's state for its share of the weights only.
+        memory_budget: The bytes that a step may take above the weights and the optimizer's state.
+            It recomputes as little as fits, and ``step.plan`` shows what.
 
     Example:
         >>> from mlx.optimizers import SGD
@@ -99,6 +105,8 @@ def make_train_step(
     options = Options(micro_batches, max_grad_norm, update_in_backward, master_weights, shard_state)
     advice, replicas = Advice(_WHO), Replicas(model, averager, _WHO)
     options.check(_WHO, model, replicas.parted, averages=averager is not False)
+    if memory_budget is not None:
+        check_budget(_WHO, memory_budget, remat_policy, replicas.parted)
     if remat_policy is not None:
         check_policy(model, remat_policy, advice)
     masters, scale = (Masters(model), LossScale(model)) if master_weights else (None, None)
@@ -110,7 +118,10 @@ def make_train_step(
     piece = partial(
         differentiate, model, loss_fn, remat_policy, tied, seed, update_in_backward, advice
     )
-    call = (Compiled if compile else Eager)(piece, advice)
+    budget = None
+    if memory_budget is not None:
+        budget = Budget(int(memory_budget), piece, rule, options, replicas.size)
+    call = budget or (Compiled if compile else Eager)(partial(piece, nullcontext), advice)
     return TrainStep(
         rule,
         options,
@@ -122,6 +133,7 @@ def make_train_step(
         Ties(model) if tied else None,
         scale,
         replicas,
+        budget,
     )
 
 
@@ -137,6 +149,7 @@ class TrainStep(Opaque):
     _ties: Ties | None
     _loss_scale: LossScale | None
     _replicas: Replicas
+    _budget: Budget | None
 
     def __post_init__(self) -> None:
         self._model, self._optimizer = self._rule.model, self._rule.optimizer
@@ -144,7 +157,8 @@ class TrainStep(Opaque):
 
     def __call__(self, /, *batch: Any, **named_batch: Any) -> StepResult:
         """Train on one batch. All arguments go to the loss, after the model."""
-        with interrupt_deferred(), within_working_set():
+        holding = self._budget.holding((batch, named_batch)) if self._budget else nullcontext()
+        with interrupt_deferred(), within_working_set(), holding:
             self._begin()
             result = self._attempt((batch, named_batch))
             # Only now that the snapshots are gone can the old weights be freed as the new come.
@@ -153,6 +167,19 @@ class TrainStep(Opaque):
             self._replicas.note_agreed(self._model, self._optimizer)
             self._cache.note_shapes(trees.leaves([batch, named_batch]))
         return result
+
+    @property
+    def plan(self) -> Plan | None:
+        """What ``memory_budget`` chose for the last batch, if anything. It prints as a table."""
+        return self._budget.plan if self._budget else None
+
+    def least_budget(self, /, *batch: Any, **named_batch: Any) -> int:
+        """Measure the least ``memory_budget`` in which such a batch fits, and train nothing."""
+        if not self._budget:
+            raise ValueError(f"{_WHO} This step does not plan. Make it with a memory_budget.")
+        return self._budget.least(
+            split_batch((batch, named_batch), self._options.micro_batches, _WHO)[0].batch
+        )
 
     def save(self, folder: str | PathLike[str], extra: Any = None) -> None:
         """Store what training has changed in ``folder``, in place of an earlier save there.
@@ -207,6 +234,8 @@ class TrainStep(Opaque):
     def _attempt(self, batch: Batch) -> StepResult:
         with Transaction() as transaction:
             seen = self._batch_pass(batch, transaction)
+            if self._budget:
+                self._budget.note_peak()
             norm, reason = self._update.attempt(seen, transaction)
             self._rule.advice.note_step(reason)
             (transaction.skip if reason else transaction.commit)()

@@ -9,12 +9,13 @@ import mlx.core as mx
 
 from .. import trees
 from .._mlx.handles import alias
+from .._mlx.limits import ceiling
 from ..modules.ties import Weights
 from ..precision import eval_arrays
 from ..state.boundary import Opaque
 from . import reasons
 from .masters import LossScale
-from .norm import gradient_norm
+from .norm import gradient_norm, in_parts
 from .passes import Seen
 from .reasons import Reason
 from .replicas import Replicas
@@ -23,8 +24,6 @@ from .transaction import Transaction
 
 _ALWAYS_ROOM = 32 * 2**20
 """Old and new values of up to this many bytes are simply held side by side."""
-
-_COMMIT_PARTS = 4
 
 
 class Update(Protocol):
@@ -120,12 +119,14 @@ class WholeUpdate(Opaque):
             return
         # At once, MLX would hold the old and the new optimizer state whole.
         weights = trees.leaves(self._rule.model.trainable_parameters())
-        for part in range(1, _COMMIT_PARTS):
-            eval_arrays(weights[: part * len(weights) // _COMMIT_PARTS])
+        for part in in_parts([x.size for x in weights]):
+            eval_arrays([weights[i] for i in part])
         eval_arrays(self._rule.all_state())
 
 
 def _has_room(size: int) -> bool:
+    if (most := ceiling.get()) is not None:
+        return mx.get_active_memory() + 3 * size <= most
     return size <= _ALWAYS_ROOM or mx.get_active_memory() + 2 * size <= mx.get_peak_memory()
 
 

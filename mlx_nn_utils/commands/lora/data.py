@@ -1,0 +1,163 @@
+"""Reading the data, and making mlx-lm's datasets of it."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from mlx_lm.cli_ui import rprint
+from mlx_lm.tuner.datasets import CacheDataset, create_dataset, load_dataset
+
+from .options import Options, Refusal
+
+SPLITS = ("train", "valid", "test")
+
+Rows = dict[str, Any]
+"""A file's rows, by their place: its path and their line."""
+
+
+def read_files(options: Options) -> dict[str, Rows] | None:
+    """Read and check the JSONL files that the run needs. None if the data is on the hub."""
+    folder = Path(options.data)
+    if getattr(options, "hf_dataset", None) or not folder.exists():
+        return None
+    if not folder.is_dir():
+        raise Refusal(f"--data must be a folder that holds train.jsonl, but {folder} is a file.")
+    files = {}
+    for split in SPLITS:
+        path = folder / f"{split}.jsonl"
+        is_used = options.test if split == "test" else options.train
+        files[split] = _read_rows(path, options) if is_used and path.exists() else {}
+        if is_used and split != "valid" and not files[split]:
+            raise Refusal(f"--{split} needs rows in {path}, which is missing or empty.")
+    return files
+
+
+def _read_rows(path: Path, options: Options) -> Rows:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise Refusal(f"Cannot read {path} as UTF-8: {error}") from None
+    rows: Rows = {}
+    for number, line in enumerate(lines, 1):
+        place = f"{path}, line {number}"
+        try:
+            rows |= {place: json.loads(line)} if line.strip() else {}
+        except json.JSONDecodeError as error:
+            raise Refusal(
+                f"{place}: not JSON at column {error.colno} ({error.msg}). Write one object a line."
+            ) from None
+    for place, row in rows.items():
+        if fault := _fault(row, next(iter(rows.values())), options):
+            raise Refusal(f"{place}: {fault}.")
+    return rows
+
+
+def _fault(row: Any, first: Any, options: Options) -> str | None:
+    """Check a row against the format of the file's first, by which mlx-lm reads them all."""
+    if not isinstance(row, dict):
+        return f"a row must be a JSON object, but this is a {type(row).__name__}"
+    defaults = {"prompt": "prompt", "completion": "completion", "chat": "messages", "text": "text"}
+    prompt, completion, chat, text = (
+        getattr(options, f"{k}_feature", v) for k, v in defaults.items()
+    )
+    keys = next((k for k in ([prompt, completion], [chat], [text]) if first.keys() >= set(k)), None)
+    if keys is None:
+        return (
+            f"a row needs {text!r}, {chat!r}, or {prompt!r} and {completion!r}, but has {list(row)}"
+        )
+    if missing := [key for key in keys if key not in row]:
+        return f"the row has no {missing[0]!r}, as the file's first row has"
+    if keys == [chat]:
+        return (
+            None if _is_chat(row[chat]) else f"{chat!r} must list objects with a role and content"
+        )
+    if keys == [text] and options.mask_prompt:
+        return "a row of plain text has no prompt. Leave --mask-prompt out"
+    return next(
+        (f"{key!r} must be a string" for key in keys if not isinstance(row[key], str)), None
+    )
+
+
+def _is_chat(messages: Any) -> bool:
+    return (
+        isinstance(messages, list)
+        and bool(messages)
+        and all(
+            isinstance(m, dict) and isinstance(m.get("role"), str) and len(m) > 1 for m in messages
+        )
+    )
+
+
+class Tokenized(CacheDataset):
+    """A dataset that is tokenized and truncated at once, and sorts as mlx-lm's own does.
+
+    Attributes:
+        longest: The tokens of the longest row.
+        checksum: It changes with any token.
+    """
+
+    def __init__(self, dataset: Any, places: list[str], split: str, limit: int) -> None:
+        super().__init__(dataset)
+        self._rows: list[tuple[list[int], int]] = []
+        truncated = 0
+        for i in range(len(dataset)):
+            try:
+                tokens, offset = dataset.process(dataset[i])
+            except Exception as error:
+                place = places[i] if places else f"The {split} set, row {i + 1}"
+                raise Refusal(f"{place}: the tokenizer cannot take this row ({error!r}).") from None
+            self._rows.append((tokens[:limit], offset))
+            truncated += len(tokens) > limit
+        self.longest = max((len(tokens) for tokens, _ in self._rows), default=0)
+        self.checksum = zlib.crc32(
+            repr([zlib.crc32(repr(r).encode()) for r in self._rows]).encode()
+        )
+        self._report(split, limit, truncated)
+
+    def __getitem__(self, idx: int) -> tuple[list[int], int]:
+        return self._rows[idx]
+
+    def _report(self, split: str, limit: int, truncated: int) -> None:
+        empty = sum(offset >= limit for _, offset in self._rows)
+        if truncated:
+            rprint(
+                f"Warning: --max-seq-length {limit} truncates {truncated} of the {len(self)} "
+                f"{split} rows, and leaves {empty} without a target."
+            )
+        if empty and empty == len(self):
+            raise Refusal(f"No {split} row has a target left. Raise --max-seq-length.")
+
+
+def tokenize(
+    files: dict[str, Rows] | None, tokenizer: Any, options: Options
+) -> dict[str, Tokenized]:
+    """Make the three datasets. One that the run has no use for is empty."""
+    if files is None:
+        sets = _from_the_hub(tokenizer, options)
+    else:
+        rows = [list(files[split].values()) for split in SPLITS]
+        sets = [create_dataset(each, tokenizer, options) if each else [] for each in rows]
+    found = {}
+    for split, dataset in zip(SPLITS, sets, strict=True):
+        dataset = dataset if (options.test if split == "test" else options.train) else []
+        if 0 < len(dataset) < options.batch_size:
+            raise Refusal(
+                f"The {split} set has {len(dataset)} rows, fewer than --batch-size "
+                f"{options.batch_size}. Add rows, or lower it."
+            )
+        places = list(files[split]) if files else []
+        found[split] = Tokenized(dataset, places, split, options.max_seq_length)
+    return found
+
+
+def _from_the_hub(tokenizer: Any, options: Options) -> Any:
+    try:
+        return load_dataset(options, tokenizer)
+    except ModuleNotFoundError as error:
+        raise Refusal(
+            f"--data {options.data} is no folder here. For a dataset on the hub, run: "
+            f"pip install {error.name}"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise Refusal(f"Cannot load --data {options.data}: {error}") from None

@@ -1,0 +1,102 @@
+"""Choosing the ways that take the least time within a budget.
+
+Note [Predicting the peak]
+A pass peaks at its head, where all blocks hold what they keep; or in one block's backward pass,
+where only the earlier blocks still do, beside the later ones' gradients. So what a choice for the
+first blocks means for the others is one number, the bytes kept so far. The search goes through the
+blocks in order, and drops each choice that keeps more than a faster one.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from .costs import Costs, Overhead
+from .ways import ENDS_SEGMENT, IN_SEGMENT, RECOMPUTE, Ways
+
+_MARGIN = 1.06
+"""What evaluating in another order may add to a measured peak."""
+
+_MOST_CHOICES = 96
+
+
+class _Choice(NamedTuple):
+    """Ways for some blocks in a row."""
+
+    kept: int
+    time: int
+    peak: int
+    ways: tuple[str, ...]
+
+
+def choose(costs: Costs, overhead: Overhead, budget: int) -> tuple[Ways, int] | None:
+    """Give the fastest ways that fit, with their predicted peak. Segments are the last resort."""
+    for with_segments in (False, True):
+        if best := _search(costs, overhead, budget, with_segments, _MOST_CHOICES):
+            names = [block.name for block in costs.blocks]
+            return dict(zip(names, best.ways, strict=True)), _with_margin(best.peak)
+    return None
+
+
+def least_budget(costs: Costs, overhead: Overhead) -> int:
+    """Give the least budget for which :func:`choose` finds ways."""
+    return bisect_left(
+        range(2**50), True, key=lambda budget: bool(_search(costs, overhead, budget, True, 1))
+    )
+
+
+def _with_margin(peak: int) -> int:
+    return math.ceil(peak * _MARGIN)
+
+
+def _search(
+    costs: Costs, overhead: Overhead, budget: int, with_segments: bool, width: int
+) -> _Choice | None:
+    sizes = [block.gradients * overhead.holds_gradients for block in costs.blocks]
+    base = overhead.throughout + costs.beside
+    floors = [base + sum(sizes) - done for done in accumulate(sizes)]
+    fronts: list[list[_Choice]] = [[] for _ in range(len(sizes) + 1)]
+    fronts[0].append(_Choice(0, 0, overhead.at_the_end, ()))
+    for i in range(len(sizes)):
+        front = _thinned(fronts[i], width)
+        for move in _moves(costs, floors, i, with_segments):
+            fronts[i + len(move.ways)] += [
+                _Choice(c.kept + move.kept, c.time + move.time, peak, c.ways + move.ways)
+                for c in front
+                if _with_margin(peak := max(c.peak, c.kept + move.peak)) <= budget
+            ]
+    head = overhead.throughout + costs.head
+    whole = [c._replace(peak=max(c.peak, c.kept + head)) for c in fronts[-1]]
+    fitting = [choice for choice in whole if _with_margin(choice.peak) <= budget]
+    return min(fitting, key=lambda choice: (choice.time, choice.peak), default=None)
+
+
+def _moves(costs: Costs, floors: list[int], start: int, with_segments: bool) -> Iterator[_Choice]:
+    """Give each way for one block, and each segment that starts with it."""
+    first = costs.blocks[start]
+    for way, option in first.options.items():
+        yield _Choice(option.kept, option.time, floors[start] + first.work, (way,))
+    inputs = time = peak = 0
+    longest = 2 * math.isqrt(len(floors)) + 1 if with_segments else 0
+    for count, block in enumerate(costs.blocks[start : start + longest]):
+        if RECOMPUTE not in block.options or (count and not block.follows):
+            return
+        own = block.options[RECOMPUTE]
+        peak = max(peak, floors[start + count] + inputs + block.work)
+        if count:
+            ways = (*[IN_SEGMENT] * count, ENDS_SEGMENT)
+            yield _Choice(first.options[RECOMPUTE].kept, time + own.time, peak, ways)
+        inputs, time = inputs + own.kept, time + 2 * own.time
+
+
+def _thinned(choices: list[_Choice], width: int) -> list[_Choice]:
+    """Keep those that are faster than all that keep less; of many, some from end to end."""
+    front: list[_Choice] = []
+    for choice in sorted(choices):
+        if not front or choice.time < front[-1].time:
+            front.append(choice)
+    if len(front) <= width:
+        return front
+    return [front[i * (len(front) - 1) // max(width - 1, 1)] for i in range(width)]

@@ -1,0 +1,74 @@
+"""What a budget has chosen, in words."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+
+from .ways import ENDS_SEGMENT, IN_SEGMENT, Ways
+
+
+def in_mib(size: int) -> str:
+    """Word a number of bytes."""
+    return f"{size / 2**20:,.1f} MiB"
+
+
+@dataclass(repr=False)
+class Plan:
+    """How a step runs batches of one shape. All sizes are bytes above the weights and the state.
+
+    Attributes:
+        shapes: The shapes of the batch's arrays.
+        ways: The way of each block, by its path, in the order of their calls.
+        budget: What it may take.
+        predicted: The peak that the measurements give, with a margin.
+        measured: The peak of the first step that followed it, with its planning; until then None.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+    ways: Ways
+    budget: int
+    predicted: int
+    measured: int | None = None
+
+    def __repr__(self) -> str:
+        rows = [("Blocks", "Way"), *self._runs()]
+        width = max(len(names) for names, _ in rows)
+        measured = "not yet" if self.measured is None else in_mib(self.measured)
+        return "\n".join(
+            [
+                f"Plan for {', '.join(map(str, self.shapes)) or 'a batch without arrays'}",
+                *(f"  {names:{width}}  {way}" for names, way in rows if self.ways),
+                f"  Budget {in_mib(self.budget)}. "
+                f"Peak: predicted {in_mib(self.predicted)}, measured {measured}.",
+            ]
+        )
+
+    def _runs(self) -> list[tuple[str, str]]:
+        labels, segment = {}, 1
+        for name, way in self.ways.items():
+            is_joined = way in (IN_SEGMENT, ENDS_SEGMENT)
+            labels[name] = f"recompute in segment {segment}" if is_joined else way
+            segment += way == ENDS_SEGMENT
+        runs = [(list(names), label) for label, names in groupby(labels, labels.__getitem__)]
+        return [(" to ".join(dict.fromkeys([names[0], names[-1]])), label) for names, label in runs]
+
+
+class BudgetError(ValueError):
+    """Nothing fits. ``least`` is the least budget that would do, in bytes."""
+
+    def __init__(self, message: str, least: int = 0) -> None:
+        super().__init__(message)
+        self.least = least
+
+
+def growth(shapes: tuple[tuple[int, ...], ...], known: tuple[tuple[int, ...], ...]) -> float:
+    """Give the most that an array of ``shapes`` has grown from ``known``, by its longer axes."""
+    if list(map(len, shapes)) != list(map(len, known)):
+        return math.inf
+    return max(
+        (
+            math.prod(max(new / (old or 1e-9), 1) for new, old in zip(*pair, strict=True))
+            for pair in zip(shapes, known, strict=True)
+        ),
+        default=1,
+    )

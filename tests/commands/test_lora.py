@@ -1,0 +1,248 @@
+"""The lora command, beside the real mlx_lm.lora."""
+
+import codecs
+import json
+import re
+import shutil
+import signal
+import sys
+
+import mlx.core as mx
+import pytest
+from scripts import ROOT, run
+from support import assert_close
+
+from mlx_nn_utils.commands.cli import main
+
+mlx_lm = pytest.importorskip("mlx_lm")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("_uncompiled")]
+
+WORDS = (ROOT / "LICENSE").read_text().split()
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+SIZES |= {"num_key_value_heads": 2, "num_hidden_layers": 3, "head_dim": 16}
+
+
+@pytest.fixture
+def _uncompiled():
+    """A CPU takes a second for each new kernel. The tests that start a process do compile."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+@pytest.fixture(scope="module")
+def small(two_blocks, tmp_path_factory):
+    """Give the folder of a small model with SmolLM2's tokenizer."""
+    from mlx_lm.models import llama
+
+    folder = tmp_path_factory.mktemp("small")
+    shutil.copytree(two_blocks, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*"))
+    config = json.loads((folder / "config.json").read_text()) | SIZES
+    mx.random.seed(0)
+    mlx_lm.utils.save_model(folder, llama.Model(llama.ModelArgs.from_dict(config)))
+    mlx_lm.utils.save_config(config, folder / "config.json")
+    return folder
+
+
+def row(kind, i):
+    prompt, answer = (
+        " ".join(WORDS[i : i + 2 + i % 5]),
+        " ".join(WORDS[i + 6 : i + 9 + 3 * (i % 7)]),
+    )
+    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+    return {
+        "text": {"text": f"{prompt} {answer} été"},
+        "chat": {"messages": turns},
+        "completions": {"prompt": prompt, "completion": answer},
+    }[kind]
+
+
+def write_data(kind="text"):
+    for split, numbers in {"train": range(6), "valid": range(6, 10), "test": range(10, 14)}.items():
+        with open(f"{split}.jsonl", "w") as file:
+            file.writelines(json.dumps(row(kind, i), ensure_ascii=False) + "\n" for i in numbers)
+
+
+@pytest.fixture
+def flags(small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_data()
+    text = "--data . --train --batch-size 2 --num-layers 2 --iters 5 --steps-per-eval 2"
+    return ["--model", str(small), *text.split(), "--val-batches", "1", "--learning-rate", "1e-3"]
+
+
+def theirs(flags, monkeypatch):
+    from mlx_lm import lora
+
+    monkeypatch.setattr(sys, "argv", ["lora", *flags, "--adapter-path", "theirs"])
+    lora.main()
+    return adapters("theirs")
+
+
+def ours(*flags, folder="adapters"):
+    assert main(["lora", *flags, "--adapter-path", folder]) == 0
+    return adapters(folder)
+
+
+def adapters(folder):
+    weights = mx.load(f"{folder}/adapters.safetensors")
+    mx.eval(weights)
+    return weights
+
+
+YAML = """optimizer: adamw
+optimizer_config: {adamw: {weight_decay: 0.5, eps: 1e-5}}
+lora_parameters: {rank: 2, scale: 4.0, dropout: 0.0, keys: [self_attn.q_proj, mlp.up_proj]}
+lr_schedule: {name: cosine_decay, warmup: 2, arguments: [1e-2, 5]}
+seed: 3
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("chat", "--mask-prompt -c options.yaml"),
+        ("text", "--fine-tune-type dora --optimizer sgd --max-seq-length 20"),
+        ("completions", "--fine-tune-type full --optimizer sgd --num-layers -1"),
+        ("text", "--optimizer sgd --model quantized"),
+    ],
+)
+def test_the_run_is_that_of_mlx_lm(kind, more, flags, tmp_path, monkeypatch, capsys):
+    write_data(kind)
+    (tmp_path / "options.yaml").write_text(YAML)
+    if "quantized" in more:
+        mlx_lm.convert(flags[1], "quantized", quantize=True, q_group_size=32, dtype="float32")
+    flags = [*flags, *more.split(), "--test", "--save-every", "4"]
+    assert_close(ours(*flags), theirs(flags, monkeypatch), 1e-4)
+    first, second = re.findall(r"Test loss ([\d.]+),", capsys.readouterr().out)
+    assert float(first) == pytest.approx(float(second), abs=2e-3)
+    numbered = (mx.load(f"{name}/0000004_adapters.safetensors") for name in ("adapters", "theirs"))
+    assert_close(*numbered, 1e-4)
+
+
+def test_mlx_lm_generates_from_the_adapters_and_fuses_them(flags, capsys):
+    run("-m", "mlx_nn_utils", "lora", *flags, "--iters", 20, "--learning-rate", 1e-2, cwd=".")
+    run("-m", "mlx_lm", "fuse", *flags[:2], "--save-path", "fused", cwd=".")
+    texts = [
+        mlx_lm.generate(*mlx_lm.load(folder, adapter_path=path), "Permission is", max_tokens=6)
+        for folder, path in ((flags[1], None), (flags[1], "adapters"), ("fused", None))
+    ]
+    assert texts[0] != texts[1] == texts[2]
+    shutil.copy("train.jsonl", "test.jsonl")
+    for path in ("", "adapters"):
+        assert main(["lora", *flags[:4], "--test", "--adapter-path", path]) == 0
+    bare, tuned = map(float, re.findall(r"Test loss ([\d.]+),", capsys.readouterr().out))
+    assert tuned < 0.9 * bare
+
+
+def test_accumulation_is_weighted_by_tokens(flags):
+    flags += ["--optimizer", "sgd", "--learning-rate", "0.1"]
+    whole = ours(*flags, "--batch-size", "3", "--grad-accumulation-steps", "2", "--iters", "4")
+    assert_close(ours(*flags, "--grad-accumulation-steps", "3", "--iters", "6"), whole, 1e-4)
+
+
+@pytest.mark.parametrize("more", ["--grad-accumulation-steps 2", "--update-in-backward"])
+def test_ctrl_c_saves_and_resuming_ends_on_the_same_bits(
+    more, flags, tmp_path, monkeypatch, capsys
+):
+    from mlx_nn_utils.commands.lora.loop import Loop
+
+    (tmp_path / "options.yaml").write_text(YAML.replace("dropout: 0.0", "dropout: 0.2"))
+    flags += [*more.split(), "--iters", "8", "-c", "options.yaml", "--master-weights"]
+    expected, validate = ours(*flags, folder="whole"), Loop._validate
+
+    def interrupting(self, iteration, is_replay):
+        if iteration == 5:
+            signal.raise_signal(signal.SIGINT)
+        validate(self, iteration, is_replay)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_validate", interrupting)
+        assert main(["lora", *flags]) == 130
+    assert adapters("adapters").keys() == expected.keys()
+    assert main(["lora", *flags, "--resume", "--seed", "4"]) == 2
+    assert "--seed was 3" in capsys.readouterr().err
+    assert_close(ours(*flags, "--resume"), expected, 0)
+
+
+def test_two_ranks_end_on_the_adapters_of_one(flags):
+    flags += ["--optimizer", "sgd", "--learning-rate", "0.1"]
+    output = run("-m", "mlx_nn_utils", "lora", *flags, "--shard-state", cwd=".", ranks=2)
+    assert len(re.findall(r"Iter 5: train loss .* tokens/s, peak memory", output)) == 1
+    assert_close(adapters("adapters"), ours(*flags, folder="alone"), 1e-4)
+
+
+def test_a_tight_budget_streams_and_holds(flags, tmp_path):
+    (tmp_path / "train.jsonl").write_text(json.dumps({"text": " ".join(WORDS * 9)}))
+    flags += ["--batch-size", "1", "--iters", "1", "--val-batches", "0", "--optimizer", "sgd"]
+    command = "-m", "mlx_nn_utils", "lora", *flags, "--memory-budget"
+    refusal = run(*command, "20MB", cwd=".", status=2)
+    least = int(re.search(r"need --memory-budget (\d+)MB", refusal)[1])
+    output = run(*command, f"{least}MB", cwd=".")
+    assert "Blocks: streamed" in output
+    assert float(re.search(r"peak memory ([\d.]+) GB", output)[1]) <= least / 1000 < 0.15
+    assert_close(adapters("adapters"), ours(*flags, folder="roomy"), 1e-4)
+
+
+def test_files_as_people_save_them(flags, tmp_path):
+    (tmp_path / "options.yaml").write_text(YAML)
+    flags += ["--iters", "2", "-c", "options.yaml"]
+    clean = ours(*flags)
+    for file in (tmp_path / "options.yaml", tmp_path / "train.jsonl"):
+        file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n \r\n"))
+    assert_close(ours(*flags), clean, 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "a",}', "not JSON at column"),
+        ('["a"]', "must be a JSON object"),
+        ('{"txt": "a"}', "has no 'text'"),
+        ('{"text": null}', "must be a string"),
+    ],
+)
+def test_a_bad_row_is_named_before_the_model_loads(line, message, flags, capsys):
+    with open("valid.jsonl", "a") as file:
+        file.write(f"\n{line}\n")
+    assert main(["lora", *flags, "--model", "no such model"]) == 2
+    assert re.search(f"valid.jsonl, line 6: .*{message}", capsys.readouterr().err)
+
+
+def test_rows_without_a_target_are_counted(flags, capsys):
+    write_data("chat")
+    with open("train.jsonl", "a") as file:
+        long = [{"role": "user", "content": " ".join(WORDS)}, {"role": "assistant", "content": "a"}]
+        file.write(2 * (json.dumps({"messages": long}) + "\n"))
+    weights = ours(*flags, "--mask-prompt", "--max-seq-length", "99")
+    assert (
+        "truncates 2 of the 8 train rows, and leaves 2 without a target" in capsys.readouterr().out
+    )
+    assert all(mx.isfinite(x).all() for x in weights.values())
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--update-in-backward --grad-accumulation-steps 2", "--grad-accumulation-steps has"),
+        ("--memory-budget lots", "such as 6GB"),
+        ("--memory-budget 1MB", "The weights and the optimizer's state take"),
+        ("--num-layers 9", "the model has 3"),
+        ("--batch-size 5", "valid set has 4 rows"),
+        ("--mask-prompt", "Leave --mask-prompt out"),
+        ("--report-to nobody", "--report-to nobody"),
+        ("--resume", "holds no saved run"),
+        ("--data train.jsonl", "must be a folder"),
+        ("-c train.jsonl", "Cannot read --config"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(more, message, flags, tmp_path, capsys):
+    assert main(["lora", *flags, *more.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.glob("adapters/*"))
+
+
+def test_without_mlx_lm_it_says_what_to_install(tmp_path):
+    code = "import runpy, sys; sys.modules['mlx_lm'] = None; "
+    code += "runpy.run_module('mlx_nn_utils', run_name='__main__')"
+    assert "pip install -U mlx-lm" in run("-c", code, "lora", cwd=tmp_path, status=2)

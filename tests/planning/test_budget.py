@@ -1,0 +1,257 @@
+"""A step with a budget stays within it, and gives the plain step's results."""
+
+import itertools
+import random
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx.optimizers import SGD, Adam
+from ranks import on_ranks
+from support import Block, assert_close, frozen_copy
+
+from mlx_nn_utils import make_train_step, policies
+from mlx_nn_utils.commands.measuring import measure
+from mlx_nn_utils.planning import choosing, measuring
+from mlx_nn_utils.planning.costs import BlockCost, Costs, Option, Overhead
+from mlx_nn_utils.planning.ways import (
+    ENDS_SEGMENT,
+    IN_SEGMENT,
+    KEEP,
+    PRODUCTS,
+    RECOMPUTE,
+    Follower,
+    intercepting,
+)
+
+MIB = 2**20
+
+
+class Wide(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.up, self.down, self.dropout = (
+            nn.Linear(16, hidden),
+            nn.Linear(hidden, 16),
+            nn.Dropout(0.1),
+        )
+
+    def __call__(self, x):
+        h = self.up(x)
+        for _ in range(4):
+            h = h + mx.softmax(h, -1)
+        return x + self.dropout(self.down(h)) / 16
+
+
+def tower(sizes=(256,) * 16):
+    mx.random.seed(0)
+    model = nn.Sequential(*map(Wide, sizes))
+    mx.eval(model.parameters())
+    return model
+
+
+def rows(count=1024):
+    x = mx.random.normal((count, 16), key=mx.random.key(count))
+    mx.eval(x)
+    return x
+
+
+def mean_square(model, x):
+    return model(x).square().mean()
+
+
+def first_steps(model, x, **options):
+    """Give the step, and the highest peak of two calls in bytes."""
+    optimizer = SGD(0.1)
+    optimizer.init(model.trainable_parameters())
+    mx.eval(optimizer.state)
+    step = make_train_step(model, mean_square, optimizer, **{"compile": False, **options})
+    return step, max(measure(lambda: step(x).loss).memory for _ in range(2)) * MIB
+
+
+@pytest.mark.parametrize("sizes", [(256,) * 16, (64, 512, 128, 256) * 4], ids=["even", "uneven"])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_peak_fills_the_budget_and_the_weights_are_the_plain_ones(sizes, compiled):
+    plain = tower(sizes)
+    _, whole = first_steps(plain, rows(), compile=compiled)
+    recomputed = []
+    for fraction in (0.3, 0.6, 2):
+        model, budget = tower(sizes), int(fraction * whole)
+        step, peak = first_steps(model, rows(), memory_budget=budget, compile=compiled)
+        assert max(peak, step.plan.measured, step.plan.predicted) <= budget
+        assert fraction > 1 or peak > 0.6 * budget
+        assert_close(model.parameters(), plain.parameters())
+        recomputed.append(sum(way != KEEP for way in step.plan.ways.values()))
+    assert recomputed[0] > recomputed[1] > recomputed[2] == 0
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"micro_batches": 2}, {"update_in_backward": True}], ids=str
+)
+def test_a_budget_that_is_too_small_names_one_that_does(options):
+    model, optimizer = tower(), Adam(0.1)
+    before = frozen_copy(model.parameters(), optimizer.state, mx.random.state[0])
+    step = make_train_step(
+        model, mean_square, optimizer, memory_budget=MIB, compile=False, **options
+    )
+    least = step.least_budget(rows())
+    with pytest.raises(ValueError, match=r"at least memory_budget=\d+ .* micro_batches") as error:
+        step(rows())
+    assert error.value.least == pytest.approx(least, rel=0.1)
+    assert_close((model.parameters(), optimizer.state, mx.random.state[0]), before, 0)
+    budget = error.value.least
+    assert first_steps(model, rows(), memory_budget=budget, **options)[1] <= budget
+
+
+def test_segments_fit_where_single_blocks_do_not():
+    plain = tower((8,) * 144)
+    _, single = first_steps(plain, rows(4096), remat_policy=policies.nothing_saveable)
+    model = tower((8,) * 144)
+    step, peak = first_steps(model, rows(4096), memory_budget=int(0.5 * single))
+    assert peak <= 0.5 * single
+    assert "recompute in segment 2" in str(step.plan)
+    assert_close(model.parameters(), plain.parameters())
+
+
+class Tangled(nn.Module):
+    """Has batch statistics, a skip connection, and a block that is called twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = [Block(batch_norm=True) for _ in range(4)]
+
+    def __call__(self, x):
+        first = self.blocks[0](x)
+        x = self.blocks[2](2 * self.blocks[1](first), scale=0.5)
+        return self.blocks[0](self.blocks[3](x)) + first
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_ways_give_the_plain_gradients_and_state(seed):
+    names = [*(f"blocks.{i}" for i in range(4)), "blocks.0 (call 2)"]
+    chosen = random.Random(seed).choices([KEEP, PRODUCTS, RECOMPUTE, IN_SEGMENT, ENDS_SEGMENT], k=5)
+    ways = dict(zip(names, chosen if seed else [*[IN_SEGMENT] * 4, ENDS_SEGMENT], strict=True))
+
+    def run(loss):
+        mx.random.seed(0)
+        model = Tangled()
+        result = nn.value_and_grad(model, loss)(model, mx.random.normal((6, 8)))
+        return result, model.parameters(), mx.random.uniform()
+
+    def planned(model, x):
+        with intercepting(model, Follower(ways)):
+            return mean_square(model, x)
+
+    assert_close(run(planned), run(mean_square))
+
+
+def test_planning_changes_no_state_or_draw(make):
+    def run(**options):
+        mx.random.seed(0)
+        model, generator, log = Tangled(), np.random.default_rng(0), []
+
+        def loss(model, x):
+            log.append(generator.random())
+            return log[-1] * mean_square(model, x)
+
+        make(model, loss, SGD(0.1), **options)(mx.random.normal((6, 8)))
+        return model.parameters(), log, mx.random.uniform()
+
+    assert_close(run(memory_budget=2**30), run())
+
+
+def test_it_measures_each_kind_once_and_few_of_many_lengths(monkeypatch):
+    measured, original = [], measuring.Surveyor._block
+    monkeypatch.setattr(
+        measuring.Surveyor, "_block", lambda *args: measured.append(1) or original(*args)
+    )
+    step, _ = first_steps(tower((256, 64) * 4), rows(512), memory_budget=12 * MIB)
+    assert len(measured) == 3  # The first block's input needs no gradient.
+    for count in range(512, 768, 8):
+        assert measure(lambda x=rows(count): step(x).loss).memory <= 12  # noqa: B008
+    assert len(measured) <= 12
+
+
+def test_it_plans_again_when_weights_are_unfrozen():
+    model = tower()
+    model.freeze()
+    model.layers[-1].unfreeze()
+    step, _ = first_steps(model, rows(), memory_budget=24 * MIB)
+    assert set(step.plan.ways.values()) == {KEEP}
+    model.unfreeze()
+    assert measure(lambda: step(rows()).loss).memory <= 24
+    assert "layers.0 to layers." in str(step.plan)
+
+
+def test_the_budget_is_the_limit_only_during_the_step():
+    seen = []
+
+    def loss(model, x):
+        seen.append(mx.set_memory_limit(1))
+        mx.set_memory_limit(seen[-1])
+        return mean_square(model, x)
+
+    loss(tower(), rows())
+    model = tower()
+    make_train_step(model, loss, SGD(0.1), memory_budget=64 * MIB, compile=False)(rows())
+    loss(model, rows())
+    assert seen[0] == seen[2]
+    assert 32 * MIB < seen[1] <= 64 * MIB + mx.get_active_memory()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_finds_the_fastest_of_all_ways(seed):
+    draw = random.Random(seed).randint
+    blocks = [
+        BlockCost(
+            str(i),
+            {KEEP: Option(draw(40, 90), 0), PRODUCTS: Option(draw(10, 40), draw(1, 9))}
+            | {RECOMPUTE: Option(draw(1, 9), draw(5, 20))},
+            *(draw(90, 120), draw(0, 20), False),
+        )
+        for i in range(5)
+    ]
+    costs, overhead = Costs(blocks, 50, 5), Overhead(3, 40, True)
+
+    def cost_of(ways):
+        kept = [block.options[way].kept for block, way in zip(blocks, ways, strict=True)]
+        later = [sum(block.gradients for block in blocks[i + 1 :]) for i in range(5)]
+        peaks = [5 + sum(kept[:i]) + later[i] + block.work for i, block in enumerate(blocks)]
+        time = sum(block.options[way].time for block, way in zip(blocks, ways, strict=True))
+        return time, (3 + max(50 + sum(kept), *peaks)) * choosing._MARGIN
+
+    every = list(map(cost_of, itertools.product([KEEP, PRODUCTS, RECOMPUTE], repeat=5)))
+    least = choosing.least_budget(costs, overhead)
+    assert least == pytest.approx(min(peak for _, peak in every), abs=1)
+    assert choosing.choose(costs, overhead, least - 1) is None
+    budget = least + draw(0, 200)
+    ways, _ = choosing.choose(costs, overhead, budget)
+    assert cost_of(list(ways.values()))[0] == min(time for time, peak in every if peak <= budget)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory_budget": "6GB"}, "number of bytes"),
+        ({"memory_budget": 0}, "number of bytes"),
+        ({"memory_budget": MIB, "remat_policy": policies.dots_saveable}, "Leave remat_policy out"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        make_train_step(tower(), mean_square, SGD(0.1), **options)
+
+
+def with_own_budget(group, budgets):
+    model = tower()
+    step, _ = first_steps(model, rows(512 + group.rank()), memory_budget=budgets[group.rank()])
+    return model.parameters(), step.plan and step.plan.ways
+
+
+@pytest.mark.slow
+def test_ranks_with_different_plans_agree():
+    (first, its_ways), (second, other_ways) = on_ranks(2, with_own_budget, [12 * MIB, 2**30])
+    assert its_ways != other_ways
+    assert_close(first, second, 0)
+    assert_close(first, on_ranks(2, with_own_budget, [None, None])[0][0])
