@@ -30,13 +30,17 @@ class Equal:
         # Dividing by a power of two first loses no bits, and keeps a float16 sum in range.
         self._headroom = 1 << (size - 1).bit_length()
 
+    def _divides_first(self, *dtypes: mx.Dtype) -> bool:
+        """If that is all the dividing, it is done while the leaf before is on the wire."""
+        return self._headroom == self._size or mx.float16 in dtypes
+
     def before(self, x: mx.array, wire: mx.Dtype) -> mx.array:
         """Give what to send for ``x``."""
-        return (x * (1 / self._headroom) if mx.float16 in (wire, x.dtype) else x).astype(wire)
+        return (x * (1 / self._headroom) if self._divides_first(wire, x.dtype) else x).astype(wire)
 
     def after(self, total: mx.array, dtype: mx.Dtype) -> mx.array:
         """Give the mean from the sum of what was sent."""
-        divisor = self._size / (self._headroom if mx.float16 in (total.dtype, dtype) else 1)
+        divisor = self._size / (self._headroom if self._divides_first(total.dtype, dtype) else 1)
         return total.astype(dtype) if divisor == 1 else total.astype(dtype) / divisor
 
 

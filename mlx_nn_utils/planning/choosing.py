@@ -10,14 +10,19 @@ blocks in order, and drops each choice that keeps more than a faster one.
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 from .costs import Costs, Overhead
 from .ways import ENDS_SEGMENT, IN_SEGMENT, RECOMPUTE, Ways
 
-_MARGIN = 1.06
-"""What evaluating in another order may add to a measured peak."""
+_MARGIN = 1.03
+
+_SLACKS = (0.4, 0.3, 0.2, 0.12)
+"""What may be added to a block's measured peak, from the safest down.
+
+MLX allocates for some operations before it looks at its limit, and how many varies from run to run.
+"""
 
 _MOST_CHOICES = 96
 
@@ -33,15 +38,16 @@ class _Choice(NamedTuple):
 
 def choose(costs: Costs, overhead: Overhead, budget: int) -> tuple[Ways, int] | None:
     """Give the fastest ways that fit, with their predicted peak. Segments are the last resort."""
-    for with_segments in (False, True):
-        if best := _search(costs, overhead, budget, with_segments, _MOST_CHOICES):
+    for slack, with_segments in product(_SLACKS, (False, True)):
+        if best := _search(costs.with_slack(slack), overhead, budget, with_segments, _MOST_CHOICES):
             names = [block.name for block in costs.blocks]
             return dict(zip(names, best.ways, strict=True)), _with_margin(best.peak)
     return None
 
 
 def least_budget(costs: Costs, overhead: Overhead) -> int:
-    """Give the least budget for which :func:`choose` finds ways."""
+    """Give the least budget for which :func:`choose` finds ways with all its slack."""
+    costs = costs.with_slack(_SLACKS[0])
     return bisect_left(
         range(2**50), True, key=lambda budget: bool(_search(costs, overhead, budget, True, 1))
     )

@@ -42,6 +42,11 @@ class Costs(NamedTuple):
         ]
         return Costs(blocks, int(self.head * factor), int(self.beside * factor))
 
+    def with_slack(self, slack: float) -> "Costs":
+        """Give the costs with higher peaks. The head runs once, and so strays less."""
+        blocks = [block._replace(work=int(block.work * (1 + slack))) for block in self.blocks]
+        return Costs(blocks, int(self.head * (1 + slack / 2)), self.beside)
+
 
 class Overhead(NamedTuple):
     """What the step needs beside the pass."""

@@ -172,11 +172,12 @@ def test_two_ranks_end_on_the_adapters_of_one(flags):
     assert_close(adapters("adapters"), ours(*flags, folder="alone"), 1e-4)
 
 
-def test_a_tight_budget_streams_and_holds(flags, tmp_path):
-    (tmp_path / "train.jsonl").write_text(json.dumps({"text": " ".join(WORDS * 9)}))
+def test_a_tight_budget_streams_and_holds(flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
+    (tmp_path / "train.jsonl").write_text(json.dumps({"text": " ".join(WORDS * 3)}))
     flags += ["--batch-size", "1", "--iters", "1", "--val-batches", "0", "--optimizer", "sgd"]
     command = "-m", "mlx_nn_utils", "lora", *flags, "--memory-budget"
-    refusal = run(*command, "20MB", cwd=".", status=2)
+    refusal = run(*command, "16MB", cwd=".", status=2)
     least = int(re.search(r"need --memory-budget (\d+)MB", refusal)[1])
     output = run(*command, f"{least}MB", cwd=".")
     assert "Blocks: streamed" in output

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -98,7 +99,7 @@ def test_a_budget_that_is_too_small_names_one_that_does(options):
     least = step.least_budget(rows())
     with pytest.raises(ValueError, match=r"at least memory_budget=\d+ .* micro_batches") as error:
         step(rows())
-    assert error.value.least == pytest.approx(least, rel=0.1)
+    assert error.value.least == pytest.approx(least, rel=0.5)
     assert_close((model.parameters(), optimizer.state, mx.random.state[0]), before, 0)
     budget = error.value.least
     assert first_steps(model, rows(), memory_budget=budget, **options)[1] <= budget
@@ -181,7 +182,7 @@ def test_it_plans_again_when_weights_are_unfrozen():
     assert set(step.plan.ways.values()) == {KEEP}
     model.unfreeze()
     assert measure(lambda: step(rows()).loss).memory <= 24
-    assert "layers.0 to layers." in str(step.plan)
+    assert re.search(r"layers.\d+ to layers.\d+ +recompute", str(step.plan))
 
 
 def test_the_budget_is_the_limit_only_during_the_step():
@@ -201,7 +202,8 @@ def test_the_budget_is_the_limit_only_during_the_step():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_search_finds_the_fastest_of_all_ways(seed):
+def test_the_search_finds_the_fastest_of_all_ways(seed, monkeypatch):
+    monkeypatch.setattr(choosing, "_SLACKS", (0,))
     draw = random.Random(seed).randint
     blocks = [
         BlockCost(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -131,20 +132,21 @@ def fitted_step(
             master_weights=options.master_weights,
             shard_state=options.shard_state,
             memory_budget=room,
+            compile=not savings.slices,  # The graph of so many slices is too slow to compile.
         )
 
-    def least(savings: Savings, length: int) -> int:
+    def least(step: TrainStep, length: int) -> int:
         count = rows * options.grad_accumulation_steps
         batch = mx.ones((count, length), mx.int32), mx.array([[0, length]] * count)
-        return made(savings).least_budget(*batch, None)
+        return step.least_budget(*batch, None)
 
     if saved:
         return made(Savings(*saved)), Savings(*saved)
     needs = []
-    for savings in _candidates(saver, lambda n: least(_WHOLE[0], n), length, room):
-        needs.append(least(savings, length))
+    for savings in _candidates(saver, partial(least, made(_WHOLE[0])), length, room):
+        needs.append(least(step := made(savings), length))
         if needs[-1] <= room:
-            return made(savings), savings
+            return step, savings
     raise Refusal(
         f"Batches of {rows} rows of {length} tokens need --memory-budget "
         f"{-(-(fixed + min(needs)) // 10**6)}MB. Raise it, lower --max-seq-length, or lower "
