@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """Fine-tune a language model with LoRA on a text file, and save adapters for mlx-lm.
 
+This is a script to start from. For mlx-lm's data formats and flags, use `mlx-nn-utils lora`.
+
 python examples/finetune_lora.py book.txt
 mlx.launch -n 2 python examples/finetune_lora.py book.txt
 mlx_lm.generate --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter-path adapters --prompt Hi
