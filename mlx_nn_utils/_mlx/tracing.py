@@ -56,7 +56,12 @@ def _is_abstract(array: mx.array) -> bool:
     return False
 
 
-def _graph_of(array: mx.array) -> str:
+def count_operations(name: str, arrays: list[mx.array]) -> int:
+    """Count the operations of one kind that evaluating ``arrays`` would run."""
+    return _graph_of(*arrays).count(f'"{name}"')
+
+
+def _graph_of(*arrays: mx.array) -> str:
     graph = io.StringIO()
-    mx.export_to_dot(graph, array)
+    mx.export_to_dot(graph, *arrays)
     return graph.getvalue()

@@ -16,10 +16,13 @@ class BlockCost(NamedTuple):
     name: str
     options: dict[str, Option]
     work: int
-    """The peak of its own forward and backward pass, with its input and its gradients."""
+    """The peak of its own forward and backward pass, with its input and its gradients.
+
+    Calls that do not depend on each other may run side by side, and have their sum here.
+    """
     gradients: int
     follows: bool
-    """Whether its input is the very result of the call before."""
+    """Whether its input is the result of the call before, which nothing else uses."""
 
 
 class Costs(NamedTuple):

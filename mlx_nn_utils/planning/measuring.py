@@ -1,6 +1,7 @@
 """Measuring one block of each kind, and the rest of the loss without its blocks."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,16 +11,15 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import trees
-from .._mlx.handles import node_id
 from .._mlx.limits import memory_limit
-from .._mlx.tracing import is_traced
-from ..modules.hooks import Level, hooked, plain_class
+from ..modules.hooks import Level, hooked
 from ..modules.parameters import swapped_parameters
 from ..modules.ties import Weights
 from ..policies import dots_saveable
 from ..precision import eval_arrays, float64_safe, is_float
 from ..state.boundary import Opaque
 from ..state.snapshot import snapshot_of_call
+from .calls import Calls, link_weights, stand_in
 from .costs import BlockCost, Costs, Option
 from .ways import KEEP, PRODUCTS, RECOMPUTE, STREAM, BlockCall, keep
 
@@ -52,24 +52,27 @@ class Surveyor(Opaque):
 
     def costs(self, gradients: Pass) -> Costs:
         """Measure."""
-        calls = _Calls()
+        calls = Calls()
         with _unchanged(gradients):
             gradients(calls.note)
         kinds: dict[Hashable, BlockCost] = {}
         blocks = []
-        for it, traced, follows in calls.seen:
-            if (kind := _kind(it, traced)) not in kinds:
-                with _unchanged(it.call, it.args, it.kwargs):
-                    kinds[kind] = self._block(it, traced)
-            blocks.append(kinds[kind]._replace(name=it.name, follows=follows))
+        work: Counter[int] = Counter()
+        for seen in calls.seen:
+            if (kind := seen.kind()) not in kinds:
+                with _unchanged(seen.call.call, seen.call.args, seen.call.kwargs):
+                    kinds[kind] = self._block(seen.call, seen.traced)
+            blocks.append(kinds[kind]._replace(name=seen.call.name, follows=seen.follows))
+            work[seen.depth] += kinds[kind].work
+        blocks = [b._replace(work=work[s.depth]) for b, s in zip(blocks, calls.seen, strict=True)]
         with _unchanged(gradients):
-            return Costs(blocks, *self._rest(gradients, [it.block for it, *_ in calls.seen]))
+            return Costs(blocks, *self._rest(gradients, [seen.call.block for seen in calls.seen]))
 
     def _rest(self, gradients: Pass, blocks: list[nn.Module]) -> tuple[int, int]:
         inside = {id(x) for block in blocks for x in trees.leaves(block.trainable_parameters())}
-        links = {id(x) for block in blocks for x in _link_weights(block)}
+        links = {id(x) for block in blocks for x in link_weights(block)}
         weights = {n: id(x) for n, x in trees.named_leaves(self._model.trainable_parameters())}
-        loss, found = self._as_step(partial(gradients, _stand_in))()
+        loss, found = self._as_step(partial(gradients, stand_in))()
         inner = [g for name, g in found.items() if weights[name] in links]
         outer = [g for name, g in found.items() if weights[name] not in inside]
         del found
@@ -129,23 +132,6 @@ class Surveyor(Opaque):
         return max(held - resident, 0), max(mx.get_peak_memory() - resident, 0)
 
 
-class _Calls(Opaque):
-    """Each call so far, with which of its arguments need a gradient, and if it follows the last."""
-
-    def __init__(self) -> None:
-        self.seen: list[tuple[BlockCall, list[bool], bool]] = []
-        self._last: list[mx.array] = []
-
-    def note(self, it: BlockCall) -> Any:
-        leaves = trees.leaves([it.args, it.kwargs])
-        traced = [is_float(x) and is_traced(x) for x in leaves]
-        own = {node_id(x) for x, needs in zip(leaves, traced, strict=True) if needs}
-        self.seen.append((it, traced, bool(own) and own <= set(map(node_id, self._last))))
-        result = _stand_in(it)
-        self._last = list(filter(is_float, trees.leaves(result)))
-        return result
-
-
 @contextmanager
 def _unchanged(*roots: Any) -> Iterator[None]:
     before = snapshot_of_call(*roots)
@@ -153,43 +139,6 @@ def _unchanged(*roots: Any) -> Iterator[None]:
         yield
     finally:
         before.restore(generators=True)
-
-
-def _kind(it: BlockCall, traced: list[bool]) -> Hashable:
-    """Tell blocks apart by their classes, settings and shapes, and by their arguments."""
-    modules = [
-        (plain_class(m), [(k, v) for k, v in vars(m).items() if "idx" not in k and _is_plain(v)])
-        for m in it.block.modules()
-    ]
-    held = [it.block.parameters(), it.block.trainable_parameters(), it.args, it.kwargs]
-    leaves = [
-        (path, (x.shape, x.dtype) if isinstance(x, mx.array) else x if _is_plain(x) else type(x))
-        for path, x in trees.named_leaves(held)
-    ]
-    return repr([modules, leaves, traced, it.stream])
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, (int, str, tuple)) and all(
-        isinstance(leaf, (int, str)) for leaf in trees.leaves(value)
-    )
-
-
-def _link_weights(block: nn.Module) -> list[mx.array]:
-    return sorted(trees.leaves(block.trainable_parameters()), key=lambda x: x.size)[:1]
-
-
-@float64_safe
-def _stand_in(it: BlockCall) -> Any:
-    sources = [*filter(is_float, trees.leaves([it.args, it.kwargs])), *_link_weights(it.block)]
-    link = sum((x.sum() * 0 for x in sources), mx.array(1.0))
-
-    def like(y: Any) -> Any:
-        if not isinstance(y, mx.array):
-            return y
-        return mx.full(y.shape, link, y.dtype) if is_float(y) else mx.zeros_like(y)
-
-    return trees.map_leaves(like, it.call(*it.args, **it.kwargs))
 
 
 @float64_safe

@@ -9,7 +9,7 @@ from .ways import ENDS_SEGMENT, IN_SEGMENT, Ways
 
 def in_mib(size: int) -> str:
     """Word a number of bytes."""
-    return f"{size / 2**20:,.1f} MiB"
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**19 else f"{size:,} bytes"
 
 
 @dataclass(repr=False)
@@ -21,7 +21,7 @@ class Plan:
         ways: The way of each block, by its path, in the order of their calls.
         budget: What it may take.
         predicted: The peak that the measurements give, with a margin.
-        measured: The peak of the first step that followed it, with its planning; until then None.
+        measured: The peak of the first steps that followed it, with its planning; until then None.
     """
 
     shapes: tuple[tuple[int, ...], ...]

@@ -30,7 +30,9 @@ def require_kinds(who: str, **arguments: Any) -> None:
 
 def check_budget(who: str, budget: Any, policy: Any, parted: Parted) -> None:
     """Raise if a step cannot plan for ``budget``."""
-    if not isinstance(budget, numbers.Real) or not 1 < float(budget) < math.inf:
+    if isinstance(budget, bool) or not (
+        isinstance(budget, numbers.Real) and 1 <= float(budget) < math.inf
+    ):
         raise ValueError(
             f"{who} memory_budget must be a number of bytes, such as 6 * 2**30, but is {budget!r}."
         )

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+from mlx.optimizers import Muon
 
 from .. import trees
 from .._mlx.limits import ceiling, memory_limit
@@ -24,7 +25,7 @@ from .batches import Batch
 from .compiled import Compiled, Eager
 from .losses import Outcome
 from .norm import largest_part
-from .optimizers import fresh_state
+from .optimizers import fresh_state, optimizers_in
 from .rule import Rule
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -33,8 +34,6 @@ Differentiate = Callable[[Callable[[], AbstractContextManager[Any]], Batch], Out
 _MOST_SLACK = 1.35
 """The costs of another shape serve if they overstate by no more than this."""
 
-_UPDATE_COPIES = {True: 4, False: 6}
-"""The float32 copies of one part that an update may hold, compiled or not."""
 
 _BUCKETS = 3 * 2**24
 
@@ -57,14 +56,17 @@ class Budget(Opaque):
         self._measured: dict[Shapes, Costs] = {}
         self._plans: dict[Shapes, tuple[Plan, int]] = {}
         self._new: list[Plan] = []
+        self._settled: set[Shapes] = set()
         self._resident = self._peak = 0
+        self._is_watching = False
         self.plan: Plan | None = None
 
     def __call__(self, batch: Batch, before: Any) -> Any:
         plan, headroom = self._plan_for(batch)
         self.plan = plan
-        if plan.measured is None and plan not in self._new:
+        if plan.shapes not in self._settled and plan not in self._new:
             self._new.append(plan)
+            self._restart_peak()
         limit = self._resident + self._size - headroom
         mx.set_memory_limit(min(mx.set_memory_limit(limit), limit))
         return self._piece(plan.ways, batch, before=before)
@@ -75,19 +77,29 @@ class Budget(Opaque):
         eval_arrays(self._rule.all_state(), snapshot_of_data(batch).arrays)
         mx.synchronize()
         self._resident, self._new, self._peak = mx.get_active_memory(), [], 0
+        state, self._is_watching = _state_bytes(self._rule), False
         token = ceiling.set(self._resident + self._size)
         try:
             with memory_limit(self._resident + self._size):
                 yield
         finally:
             ceiling.reset(token)
-        self.note_peak(max(mx.get_active_memory(), self._resident))
+        made = _state_bytes(self._rule) - state
+        self.note_peak(self._resident + max(made, 0))
         for plan in self._new:
-            plan.measured = self._peak
+            plan.measured = max(plan.measured or 0, self._peak)
+            if not made:  # State that is made on the way hides a part of the peak.
+                self._settled.add(plan.shapes)
 
     def note_peak(self, resident: int | None = None) -> None:
         """Read the peak so far. The first update makes state, which is resident after it."""
-        self._peak = max(self._peak, mx.get_peak_memory() - (resident or self._resident))
+        if self._is_watching:
+            self._peak = max(self._peak, mx.get_peak_memory() - (resident or self._resident))
+
+    def _restart_peak(self) -> None:
+        self.note_peak()
+        mx.reset_peak_memory()
+        self._is_watching = True
 
     def least(self, batch: Batch) -> int:
         """Measure, and give the least budget in which a piece like ``batch`` fits."""
@@ -99,7 +111,7 @@ class Budget(Opaque):
         self._note_setting(batch)
         shapes = _shapes_of(batch)
         if shapes not in self._plans:
-            mx.reset_peak_memory()
+            self._restart_peak()
             self._plans[shapes] = self._borrowed(shapes) or self._measured_plan(batch, shapes)
         return self._plans[shapes]
 
@@ -116,6 +128,7 @@ class Budget(Opaque):
         )
         if setting != self._setting:
             self._setting, self._measured, self._plans = setting, {}, {}
+            self._settled.clear()
 
     def _borrowed(self, shapes: Shapes) -> tuple[Plan, int] | None:
         """Plan from another shape's costs, which grow at most with the square of the batch."""
@@ -161,7 +174,7 @@ class Budget(Opaque):
         rule, options = self._rule, self._options
         weights = list(Trainable(rule.model, rule.tied).weights.values())
         gradients, wide = sum(x.nbytes for x in weights), sum(4 * x.size for x in weights)
-        update = 4 * largest_part([x.size for x in weights]) * _UPDATE_COPIES[rule.compile]
+        update = 4 * largest_part([x.size for x in weights]) * _update_copies(rule)
         traffic = min(2 * wide, _BUCKETS + update // 2) if self._ranks > 1 else 0
         if options.update_in_backward:
             return Overhead(update + min(traffic, update), 0, False)
@@ -183,6 +196,12 @@ class Budget(Opaque):
         return f"{cure}, and for a language model so would lm.stream_inplace."
 
 
+def _update_copies(rule: Rule) -> int:
+    """Count the float32 copies of one part that an update may hold."""
+    has_products = any(isinstance(each, Muon) for each in optimizers_in(rule.optimizer))
+    return (4 if rule.compile else 6) + 3 * has_products + bool(rule.masters)
+
+
 def _follow(differentiate: Differentiate, model: Any, ways: Ways, batch: Batch) -> Outcome:
     return differentiate(partial(intercepting, model, Follower(ways)), batch)
 
@@ -190,6 +209,10 @@ def _follow(differentiate: Differentiate, model: Any, ways: Ways, batch: Batch) 
 def _gradients(differentiate: Differentiate, model: Any, batch: Batch, handle: Any) -> Any:
     loss, _, gradients = differentiate(partial(intercepting, model, handle), batch).means
     return loss, gradients
+
+
+def _state_bytes(rule: Rule) -> int:
+    return sum(getattr(x, "nbytes", 0) for x in trees.leaves(rule.all_state()[1:]))
 
 
 def _shapes_of(batch: Batch) -> Shapes:

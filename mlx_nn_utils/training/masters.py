@@ -30,13 +30,19 @@ def has_float16(model: nn.Module) -> bool:
 class Masters(Opaque):
     """The float32 copies of a model's 16-bit weights.
 
+    A weight that anything but a step writes replaces its copy. But a write after each step, such as
+    clipping, would then undo all that the copy gathers. So from the second step in a row, only the
+    entries that were changed are replaced.
+
     Attributes:
         copies: By the weight's name. The dict is only ever changed in place.
+        writes: For a weight that was written lately: 0 if since the last step, 1 if before it.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.copies: Weights = {}
+        self.writes: dict[str, int] = {}
         self._rounded: Weights = {}
 
     def note_weights(self) -> None:
@@ -44,33 +50,40 @@ class Masters(Opaque):
         weights = trees.named_leaves(self._model.parameters())
         self._rounded = {name: alias(x) for name, x in weights if name in self.copies}
 
-    def drop_replaced(self) -> None:
-        """Forget the copy of each weight that anything but a step has written."""
+    def take_writes(self) -> None:
+        """Bring the copies up to date with the model."""
         weights = dict(trees.named_leaves(self._model.parameters()))
-        for name in list(self.copies):
-            rounded = self._rounded.get(name)
-            if rounded is None or name not in weights or node_id(rounded) != node_id(weights[name]):
+        for name, copy in list(self.copies.items()):
+            weight, rounded = weights.get(name), self._rounded.get(name)
+            if weight is None or not is_half(weight) or weight.shape != copy.shape:
                 del self.copies[name]
+            elif rounded is None or node_id(rounded) != node_id(weight):
+                is_kept = (copy.astype(weight.dtype) == weight) & (self.writes.get(name) == 1)
+                self.copies[name], self.writes[name] = mx.where(is_kept, copy, weight), 0
+        self.note_weights()
 
     def begin(self, weights: Weights, undo: Transaction) -> None:
         """Have a copy of each 16-bit one of ``weights``, and let go of the old rounded values."""
-        undo.protect(partial(self._put_back, dict(self.copies), self._rounded))
-        self.drop_replaced()
-        self._rounded = {}
+        self._protect(undo)
+        self.take_writes()
+        self._rounded, self.writes = {}, {name: 1 for name, age in self.writes.items() if not age}
         for name, weight in weights.items():
             if is_half(weight) and name not in self.copies:
                 self.copies[name] = widen(weight)
 
-    def replace(self, copies: Weights, undo: Transaction) -> None:
+    def replace(self, copies: Weights, writes: dict[str, int], undo: Transaction) -> None:
         """Take ``copies`` as those of the model's present weights."""
-        undo.protect(partial(self._put_back, dict(self.copies), self._rounded))
-        self._put_back(copies, {})
+        self._protect(undo)
+        self._put(copies, writes, {})
         self.note_weights()
 
-    def _put_back(self, copies: Weights, rounded: Weights) -> None:
+    def _protect(self, undo: Transaction) -> None:
+        undo.protect(partial(self._put, dict(self.copies), dict(self.writes), self._rounded))
+
+    def _put(self, copies: Weights, writes: dict[str, int], rounded: Weights) -> None:
         self.copies.clear()
         self.copies.update(copies)
-        self._rounded = rounded
+        self.writes, self._rounded = writes, rounded
 
 
 class LossScale(Opaque):

@@ -150,7 +150,7 @@ class Replicas:
             self.group,
             f"{self._who} The ranks hold different weights",
             "Call mx.random.seed with one seed before building the model, or load the same files, "
-            "on every rank.",
+            "on every rank. An optimizer that has been under shard_state=True must stay so.",
         )
 
     def prepare_average(self, report: Report, means: Means, written: dict[str, Slot]) -> None:

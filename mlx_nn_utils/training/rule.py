@@ -56,8 +56,9 @@ class Rule(Opaque):
     def prepare(self, names: Collection[str], undo: Transaction) -> None:
         """Make the state that the weights of these names lack."""
         if self.masters:
-            weights = Trainable(self.model, self.tied).weights
-            self.masters.begin({n: x for n, x in weights.items() if n not in self._foreign}, undo)
+            self.masters.begin(Trainable(self.model, self.tied).weights, undo)
+            for name in self._foreign:
+                self.masters.copies.pop(name, None)
         self._prepared = frozenset(names)
         # An optimizer makes state by itself only once, not for weights that are unfrozen later.
         if self._initialised >= self._prepared:
@@ -134,14 +135,12 @@ def _apply(
     }
     optimizer.update(model, trainable.tree_of(scaled))
     new = dict(trees.named_leaves(model.trainable_parameters()))
-    if copies is not None:
-        for name in [name for name in old if name in copies]:
-            copies[name], new[name] = new[name], new[name].astype(old[name].dtype)
+    if copies:
+        copies.update({name: new[name] for name in old if name in copies})
     if foreign:
-        new |= {name: x for name, x in old.items() if name in foreign}
         drop_state(optimizer, model, foreign)
-        for name in foreign & (copies or {}).keys():
-            (copies or {}).pop(name)
+    # State of a wider dtype would widen the weight.
+    new = {n: x if n in foreign else new[n].astype(x.dtype) for n, x in old.items()}
     model.update(trainable.tree_of(new))
     return _made(
         [list(g.values()) for g in _updated_arrays(model, optimizer, tied, copies).values()]

@@ -22,7 +22,7 @@ from ..state.scope import Scope
 from ..state.snapshot import snapshot_of_call, snapshot_of_data
 from . import storage, transfer
 from .changes import changes_of
-from .masters import LossScale
+from .masters import LossScale, Masters
 from .optimizers import drop_state, fresh_state, optimizers_in, weight_of
 from .outlines import filled, merged, outline_of
 from .replicas import Replicas
@@ -66,11 +66,8 @@ class SavedRuns(Opaque):
                 if is_first:
                     model, weights = self._describe_model()
                     draft.add("weights", weights)
-                    state, masters = (reduce(merged, each) for each in zip(*outlines, strict=True))
-                    optimizer = {"classes": self._classes(), "state": state, "masters": masters}
-                    optimizer["loss_scale"] = self._scale and self._scale.history
                     fields = {"extra": extra, "random_keys": keys.tolist(), "model": model}
-                    draft.publish(fields | {"optimizer": optimizer})
+                    draft.publish(fields | {"optimizer": self._describe_optimizer(outlines)})
 
     def load(self, folder: str | PathLike[str]) -> Any:
         """Put the save in ``folder`` in place, and give its ``extra``."""
@@ -94,15 +91,22 @@ class SavedRuns(Opaque):
     def _shares(self) -> Iterable[tuple[Any, Arrays]]:
         """Give the outlines of the state and the master copies, with their arrays."""
         arrays: Arrays = {}
-        copies: Arrays = {}
-        if self._masters:
-            self._masters.drop_replaced()
-            copies = self._masters.copies
-        state = outline_of(self._optimizer.state, "", arrays)
-        outlines = state, outline_of(copies, transfer.MASTERS, arrays)
+        masters = self._masters or Masters(self._model)
+        masters.take_writes()
+        outlines = (
+            outline_of(self._optimizer.state, "", arrays),
+            outline_of(masters.copies, transfer.MASTERS, arrays),
+            outline_of(masters.writes, "", arrays),
+        )
         if self._is_sharded:
             return transfer.shares_in_turn(outlines, arrays, self._replicas)
         return [(outlines, arrays)]
+
+    def _describe_optimizer(self, outlines: list[Any]) -> dict[str, Any]:
+        state, masters, writes = (reduce(merged, each) for each in zip(*outlines, strict=True))
+        scale = self._scale.history if self._scale else None
+        whole = {"state": state, "masters": masters, "writes": writes, "loss_scale": scale}
+        return {"classes": self._classes(), **whole}
 
     def _describe_model(self) -> tuple[dict[str, Any], Arrays]:
         model: dict[str, Any] = {}
@@ -162,17 +166,17 @@ class SavedRuns(Opaque):
     ) -> None:
         """Take the master copies and the loss's scale, and keep only this rank's share."""
         saved = index["optimizer"]
-        copies = filled(saved.get("masters", {"dict": []}), arrays)
+        copies, writes = (filled(saved.get(k, {"dict": []}), arrays) for k in ("masters", "writes"))
         if copies and not self._masters:
             raise ValueError(
-                "[load] This run was saved with master_weights=True, and its float32 state would "
-                "widen the model. Pass master_weights=True again."
+                "[load] This run was saved with master_weights=True, and its float32 copies would "
+                "be lost. Pass master_weights=True again."
             )
         drop_state(self._optimizer, self._model, foreign)
         copies = {name: x for name, x in copies.items() if name not in foreign}
         eval_arrays(self._optimizer.state, copies)
         if self._masters:
-            self._masters.replace(copies, undo)
+            self._masters.replace(copies, writes, undo)
         if self._scale and saved.get("loss_scale"):
             undo.protect(partial(setattr, self._scale, "history", self._scale.history))
             scale, steps, overflows = saved["loss_scale"]

@@ -226,7 +226,7 @@ def test_rows_without_a_target_are_counted(flags, capsys):
     ("more", "message"),
     [
         ("--update-in-backward --grad-accumulation-steps 2", "--grad-accumulation-steps has"),
-        ("--memory-budget lots", "such as 6GB"),
+        ("--memory-budget 6", "such as 6GB"),
         ("--memory-budget 1MB", "The weights and the optimizer's state take"),
         ("--num-layers 9", "the model has 3"),
         ("--batch-size 5", "valid set has 4 rows"),
@@ -241,6 +241,20 @@ def test_what_cannot_be_done_is_refused_by_name(more, message, flags, tmp_path, 
     assert main(["lora", *flags, *more.split()]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.glob("adapters/*"))
+
+
+def test_adapters_that_do_not_fit_or_train_nothing_leave_the_old_ones(flags, tmp_path, capsys):
+    before = ours(*flags, "--iters", "1")
+    for text, more, message in (
+        (YAML, ["--resume-adapter-file", "adapters/adapters.safetensors"], "that made it"),
+        (YAML.replace("self_attn.q_proj, mlp.up_proj", "q_proj"), [], "mean self_attn.q_proj?"),
+        (YAML.replace("warmup", "warmup_steps"), ["--resume"], "lr_schedule.warmup_steps"),
+        ("iters: many", [], "iters cannot be 'many'"),
+    ):
+        (tmp_path / "options.yaml").write_text(text)
+        assert main(["lora", *flags, "-c", "options.yaml", *more]) == 2
+        assert message in "".join(capsys.readouterr())
+    assert_close(adapters("adapters"), before, 0)
 
 
 def test_without_mlx_lm_it_says_what_to_install(tmp_path):

@@ -115,6 +115,26 @@ def test_segments_fit_where_single_blocks_do_not():
     assert_close(model.parameters(), plain.parameters())
 
 
+class Stacking(nn.Sequential):
+    def __call__(self, x):
+        return mx.stack([x := layer(x) for layer in self.layers])
+
+
+class SideBySide(nn.Sequential):
+    def __call__(self, x):
+        for layer in self.layers:
+            x = layer(x) / 2 + layer(x[::-1]) / 2
+        return x
+
+
+@pytest.mark.parametrize(("shape", "sizes"), [(Stacking, [8] * 32), (SideBySide, [256] * 6)])
+def test_the_least_budget_holds_where_blocks_are_no_plain_chain(shape, sizes):
+    model = shape(*map(Wide, sizes))
+    step = make_train_step(model, mean_square, SGD(0.1), memory_budget=1, compile=False)
+    budget = step.least_budget(rows(2048))
+    assert first_steps(model, rows(2048), memory_budget=budget)[1] <= budget
+
+
 class Tangled(nn.Module):
     """Has batch statistics, a skip connection, and a block that is called twice."""
 

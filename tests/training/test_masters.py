@@ -102,6 +102,27 @@ def test_weights_that_the_user_sets_replace_the_copies(how, tmp_path):
         assert each.w < 1
 
 
+def test_clipping_after_each_step_does_not_stop_training(tmp_path):
+    model, step = slope(mx.bfloat16, rate=1e-3)
+    for i in range(101):
+        repeat(step, 1)
+        model.w = mx.clip(model.w, -2, 2)
+        if i % 2:
+            step.save(tmp_path)
+            model, step = slope(mx.bfloat16, rate=1e-3)
+            step.load(tmp_path)
+    assert model.w == mx.array(0.9, mx.bfloat16)
+
+
+@pytest.mark.parametrize("master_weights", [True, False])
+def test_a_cast_between_steps_holds(master_weights):
+    model, _, step = tied_model(mx.float32, master_weights=master_weights)
+    for dtype in (mx.float32, mx.bfloat16, mx.float32):
+        model.set_dtype(dtype)
+        assert not step(*token_batch(0)).skipped
+        assert model.embed.weight.dtype == dtype
+
+
 def test_float16_gradients_too_small_to_hold_still_train():
     model, step = slope(mx.float16, rate=1e7)
     result = repeat(step, 1, 1e-8)[0]

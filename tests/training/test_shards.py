@@ -76,8 +76,10 @@ def test_the_weights_are_the_unsharded_ones(size, backend):
 
 
 def one_step(group):
-    _, optimizer, step = build()
-    step(*token_batch(0))
+    mx.random.seed(0)
+    widths = [4, 64, 16, 32, 32, 8, 64, 24, 40, 12, 48, 4]
+    model, optimizer = nn.Sequential(*map(nn.Linear, widths, widths[1:])), Adam(0.1)
+    make_train_step(model, mean_square, optimizer, shard_state=True, compile=False)(mx.ones((1, 4)))
     return state_bytes(optimizer)
 
 

@@ -69,9 +69,9 @@ def _fault(row: Any, first: Any, options: Options) -> str | None:
     if missing := [key for key in keys if key not in row]:
         return f"the row has no {missing[0]!r}, as the file's first row has"
     if keys == [chat]:
-        return (
-            None if _is_chat(row[chat]) else f"{chat!r} must list objects with a role and content"
-        )
+        return _chat_fault(row[chat], chat, options)
+    if keys == [text] and row[text] == "":
+        return "the text is empty. Remove the row"
     if keys == [text] and options.mask_prompt:
         return "a row of plain text has no prompt. Leave --mask-prompt out"
     return next(
@@ -79,14 +79,13 @@ def _fault(row: Any, first: Any, options: Options) -> str | None:
     )
 
 
-def _is_chat(messages: Any) -> bool:
-    return (
-        isinstance(messages, list)
-        and bool(messages)
-        and all(
-            isinstance(m, dict) and isinstance(m.get("role"), str) and len(m) > 1 for m in messages
-        )
-    )
+def _chat_fault(messages: Any, key: str, options: Options) -> str | None:
+    listed = messages if isinstance(messages, list) else []
+    if not listed or not all(isinstance(m, dict) and "role" in m and len(m) > 1 for m in listed):
+        return f"{key!r} must list objects with a role and content"
+    if options.mask_prompt and len(listed) < 2:
+        return "--mask-prompt trains on the last message as a reply, and this row has only one"
+    return None
 
 
 class Tokenized(CacheDataset):

@@ -1,9 +1,12 @@
 """Loading the model, and setting it and its optimizer up as mlx-lm does."""
 
+import difflib
 from typing import Any
 
 import mlx.core as mx
 import mlx.optimizers as optim
+from mlx.utils import tree_flatten
+from mlx_lm.cli_ui import rprint
 from mlx_lm.tuner.utils import build_schedule, linear_to_lora_layers, load_adapters
 from mlx_lm.utils import load
 
@@ -37,16 +40,49 @@ def make_trainable(model: Any, options: Options) -> None:
         for block in model.layers[-max(options.num_layers, 0) :]:
             block.unfreeze()
     else:
-        is_dora = options.fine_tune_type == "dora"
-        linear_to_lora_layers(model, options.num_layers, options.lora_parameters, is_dora)
-    if (file := options.resume_adapter_file) is not None:
-        try:
-            model.load_weights(file, strict=False)
-        except (RuntimeError, ValueError) as error:
-            raise Refusal(f"Cannot load --resume-adapter-file {file}: {error}") from None
+        _add_adapters(model, options)
+    if options.resume_adapter_file is not None:
+        _load_trained(model, options.resume_adapter_file)
     if rank := mx.distributed.init().rank():  # The same adapters, but other dropout.
         mx.random.seed(options.seed + rank)
     model.train()
+
+
+def _add_adapters(model: Any, options: Options) -> None:
+    paths = {path for owner in (model, *model.layers) for path, _ in owner.named_modules()}
+    keys = options.lora_parameters.get("keys")
+    for key in keys or ():
+        if key not in paths:
+            near = sorted((p for p in paths if p.endswith(f".{key}")), key=len)[:1]
+            near = near or difflib.get_close_matches(str(key), paths, 1)
+            hint = f" Did you mean {near[0]}?" if near else ""
+            rprint(f"Warning: the key {key} in lora_parameters names no layer.{hint}")
+    try:
+        is_dora = options.fine_tune_type == "dora"
+        linear_to_lora_layers(model, options.num_layers, options.lora_parameters, is_dora)
+    except (TypeError, ValueError) as error:
+        raise Refusal(f"Cannot add adapters with {options.lora_parameters}: {error}") from None
+    if not tree_flatten(model.trainable_parameters()):
+        raise Refusal("No key in lora_parameters names a layer, so nothing would be trained.")
+
+
+def _load_trained(model: Any, file: str) -> None:
+    try:
+        weights: Any = mx.load(file)
+    except (RuntimeError, ValueError) as error:
+        raise Refusal(
+            f"Cannot load --resume-adapter-file {file}: {error} Name a file such as "
+            "adapters/adapters.safetensors."
+        ) from None
+    own: dict[str, Any] = dict(tree_flatten(model.parameters()))
+    for name, weight in weights.items():
+        if name not in own or own[name].shape != weight.shape:
+            here = f"the shape {own[name].shape}" if name in own else "no such weight"
+            raise Refusal(
+                f"--resume-adapter-file {file} has {name} of the shape {weight.shape}, and this "
+                f"model has {here}. Use the model, --num-layers and lora_parameters that made it."
+            )
+    model.load_weights(list(weights.items()), strict=False)
 
 
 def add_saved_adapters(model: Any, options: Options) -> None:

@@ -21,9 +21,14 @@ _SWITCHES = {
 }
 _DEFAULTS = {**CONFIG_DEFAULTS, **dict.fromkeys(_SWITCHES, False), "memory_budget": None}
 _DATA_KEYS = ("hf_dataset", "prompt_feature", "completion_feature", "text_feature", "chat_feature")
+_NESTED_KEYS = {
+    "lora_parameters": ("rank", "scale", "dropout", "keys"),
+    "lr_schedule": ("name", "arguments", "warmup", "warmup_init"),
+    "optimizer_config": ("adam", "adamw", "muon", "sgd", "adafactor"),
+}
 _LEAST = dict.fromkeys(("batch_size", "iters", "grad_accumulation_steps", "save_every"), 1)
 _LEAST |= {"steps_per_report": 1, "steps_per_eval": 1, "max_seq_length": 2}
-_LEAST |= {"val_batches": -1, "test_batches": -1, "seed": 0}
+_LEAST |= {"val_batches": -1, "test_batches": -1, "seed": 0, "learning_rate": 0}
 
 
 class Refusal(Exception):
@@ -38,7 +43,7 @@ def flag(name: str) -> str:
 def parse_size(text: Any) -> int:
     """Read a number of bytes, such as 6GB or 512MiB."""
     match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([KMGT])(I)?)?B?", str(text).strip().upper())
-    if not match:
+    if not match or (not match[2] and float(match[1]) < 1e6):
         raise Refusal(f"--memory-budget must be a size such as 6GB or 512MiB, but is {text!r}.")
     power = " KMGT".index(match[2] or " ")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
@@ -76,7 +81,11 @@ def _read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
         raise Refusal(f"Cannot read --config {path}: {error}") from None
     if not isinstance(config, dict):
         raise Refusal(f"{path} must hold lines such as 'iters: 100', but holds no such mapping.")
-    if unknown := [str(key) for key in config if key not in (*_DEFAULTS, *_DATA_KEYS)]:
+    unknown = [str(key) for key in config if key not in (*_DEFAULTS, *_DATA_KEYS)]
+    for name, known in _NESTED_KEYS.items():
+        nested = config[name] if isinstance(config.get(name), dict) else {}
+        unknown += [f"{name}.{key}" for key in nested if key not in known]
+    if unknown:
         rprint(f"Warning: {path} has keys that mean nothing here: {', '.join(unknown)}.")
     for action in parser._actions:
         if config.get(action.dest) is not None:

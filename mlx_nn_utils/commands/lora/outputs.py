@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
+from mlx_lm.cli_ui import rprint
 
 from ...training import transfer
 from ...training.replicas import Replicas
@@ -35,6 +36,11 @@ def settings_of(options: Options, checksums: list[int]) -> dict[str, Any]:
 def saved_progress(model: Any, options: Options, settings: dict[str, Any]) -> dict[str, Any]:
     """Give the saved run's ``extra``, if it is to be resumed and is this run."""
     if not options.resume:
+        if run_folder(options).exists():
+            rprint(
+                f"Warning: the first save will replace the run in {options.adapter_path}. To go on "
+                "with that one, stop now and add --resume."
+            )
         return {}
     try:
         index = transfer.read(run_folder(options), Replicas(model, None, "[lora]"))[0]
