@@ -43,7 +43,8 @@ def run(rounds: int) -> Iterator[Figure]:
         ),
         ("LoRA, 2,048 tokens", "streamed", text_batch(2048), False, 1 / 8, 1.0),
     ):
-        result = race(title, contenders(adapted, ["mlx-lm", way], batch, compiled), rounds)
+        steps = contenders(adapted, ["mlx-lm", way], batch, compiled)
+        result = race(title, steps, 0 if way == "streamed" else rounds)
         yield result.figure("memory", way, "mlx-lm", memory)
         yield result.figure("time", way, "mlx-lm", time)
     steps = contenders(smol_lm, ["mlx-lm", "checkpointed"], text_batch(512))
@@ -78,9 +79,9 @@ def _loss_and_gradients(model: Any, loss: Any, *batch: mx.array) -> Any:
 
 
 def _long_context() -> Iterator[Figure]:
-    build = partial(adapted, blocks=4)
+    build = partial(adapted, blocks=2)
     steps = contenders(build, ["mlx-lm", "streamed"], text_batch(8192))
-    result = race("LoRA, 4 blocks, 8,192 tokens", steps, 0)
+    result = race("LoRA, 2 blocks, 8,192 tokens", steps, 0)
     yield result.figure("memory", "streamed", "mlx-lm")
     yield result.figure("time", "streamed", "mlx-lm")
     quarter = race("", contenders(build, ["streamed"], text_batch(2048)), 0)
