@@ -177,3 +177,5 @@ OPTIMIZERS = {
         [lambda _, w: w.ndim == 2],
     ),
 }
+if mx.__version__ == "0.30.6":  # Its MultiOptimizer fails on a list with weightless layers.
+    del OPTIMIZERS["MultiOptimizer"]

@@ -210,6 +210,20 @@ def test_a_bad_row_is_named_before_the_model_loads(line, message, flags, capsys)
     assert re.search(f"valid.jsonl, line 6: .*{message}", capsys.readouterr().err)
 
 
+@pytest.mark.parametrize(
+    ("turn", "message"),
+    [
+        ({"role": "User ", "content": "a"}, "must be spelled 'user'"),
+        ({"role": "user", "content": None}, "content is null"),
+        ({"content": "a"}, "with a role and content"),
+    ],
+)
+def test_a_turn_that_a_template_would_misread_is_named(turn, message, flags, tmp_path, capsys):
+    (tmp_path / "train.jsonl").write_text(json.dumps({"messages": [turn]}))
+    assert main(["lora", *flags]) == 2
+    assert re.search(f"train.jsonl, line 1: .*{message}", capsys.readouterr().err)
+
+
 def test_rows_without_a_target_are_counted(flags, capsys):
     write_data("chat")
     with open("train.jsonl", "a") as file:

@@ -55,8 +55,6 @@ class Run:
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_resumed_run_ends_on_the_same_bits(name, tmp_path):
-    if name == "MultiOptimizer" and mx.__version__ == "0.30.6":
-        pytest.skip("this MLX's MultiOptimizer fails on a list with weightless layers")
     run = Run(optimizer=OPTIMIZERS[name]()).train(range(3))
     run.step.save(tmp_path / "new" / "run", {"step": 3, "note": "été"})
     expected = run.train(range(3, 6)).state()

@@ -32,8 +32,6 @@ def by_hand(model, loss_fn, optimizer, max_grad_norm=float("inf"), **_):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_and_a_resumed_run(name, tmp_path):
-    if name == "MultiOptimizer" and mx.__version__ == "0.30.6":
-        pytest.skip("this MLX's MultiOptimizer fails on a list with weightless layers")
 
     def scenario(make):
         model, optimizer = TokenModel(), OPTIMIZERS[name]()

@@ -1,6 +1,7 @@
 """Reading the data, and making mlx-lm's datasets of it."""
 
 import json
+import unicodedata
 import zlib
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from mlx_lm.tuner.datasets import CacheDataset, create_dataset, load_dataset
 from .options import Options, Refusal
 
 SPLITS = ("train", "valid", "test")
+
+_ROLES = ("system", "user", "assistant", "tool")
 
 Rows = dict[str, Any]
 """A file's rows, by their place: its path and their line."""
@@ -83,6 +86,13 @@ def _chat_fault(messages: Any, key: str, options: Options) -> str | None:
     listed = messages if isinstance(messages, list) else []
     if not listed or not all(isinstance(m, dict) and "role" in m and len(m) > 1 for m in listed):
         return f"{key!r} must list objects with a role and content"
+    for role, content in ((str(m["role"]), m.get("content", "")) for m in listed):
+        # A chat template takes any role and any value, and would train on them as they are.
+        meant = unicodedata.normalize("NFKC", role).strip(" .").lower()
+        if meant in _ROLES and role != meant:
+            return f"the role {role!r} must be spelled {meant!r}"
+        if content is None and role != "assistant":
+            return f"the {role}'s content is null"
     if options.mask_prompt and len(listed) < 2:
         return "--mask-prompt trains on the last message as a reply, and this row has only one"
     return None

@@ -13,6 +13,7 @@ from mlx_lm.tuner.utils import print_trainable_parameters
 
 from ..._mlx.limits import memory_limit, within_working_set
 from ...planning.plan import BudgetError, in_mib
+from ...training.masters import has_float16
 from . import data, memory, models, outputs
 from .loop import Loop, mean_loss
 from .options import Options, Refusal, parse
@@ -64,6 +65,11 @@ def _train(
     sets: dict[str, data.Tokenized],
     options: Options,
 ) -> bool:
+    if options.update_in_backward and options.master_weights and has_float16(model):
+        raise Refusal(
+            "--update-in-backward cannot go with --master-weights on a float16 model. Convert the "
+            "model to bfloat16, or leave one out."
+        )
     settings = outputs.settings_of(options, [sets["train"].checksum, sets["valid"].checksum])
     saved = outputs.saved_progress(model, options, settings)
     outputs.make_folder(options)

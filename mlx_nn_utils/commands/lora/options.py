@@ -121,8 +121,12 @@ def _check(options: Options) -> None:
         raise Refusal("--update-in-backward cannot go with --shard-state. Leave one out.")
     if options.train and options.iters < options.grad_accumulation_steps:
         raise Refusal("--iters is below --grad-accumulation-steps, so nothing would be trained.")
-    lora = options.lora_parameters
-    if options.fine_tune_type != "full" and not (
-        isinstance(lora, dict) and lora.keys() >= {"rank", "scale", "dropout"}
-    ):
-        raise Refusal(f"lora_parameters must have rank, scale and dropout, but is {lora!r}.")
+    lora = options.lora_parameters if isinstance(options.lora_parameters, dict) else {}
+    are_numbers = all(
+        isinstance(lora.get(key), (int, float)) for key in ("rank", "scale", "dropout")
+    )
+    if options.fine_tune_type != "full" and not are_numbers:
+        raise Refusal(
+            "lora_parameters must have numbers for rank, scale and dropout, but is "
+            f"{options.lora_parameters!r}."
+        )
