@@ -7,13 +7,11 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from mlx.optimizers import Muon
 
 from .. import trees
 from .._mlx.limits import ceiling, memory_limit
-from ..modules.ties import Trainable
 from ..planning.choosing import choose, least_budget
-from ..planning.costs import Costs, Overhead
+from ..planning.costs import Costs
 from ..planning.measuring import Surveyor
 from ..planning.plan import BudgetError, Plan, growth, in_mib
 from ..planning.ways import KEEP, STREAM, Follower, Ways, intercepting
@@ -24,8 +22,7 @@ from .arguments import Options
 from .batches import Batch
 from .compiled import Compiled, Eager
 from .losses import Outcome
-from .norm import largest_part
-from .optimizers import fresh_state, optimizers_in
+from .overhead import overhead_of
 from .rule import Rule
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -33,9 +30,6 @@ Differentiate = Callable[[Callable[[], AbstractContextManager[Any]], Batch], Out
 
 _MOST_SLACK = 1.35
 """The costs of another shape serve if they overstate by no more than this."""
-
-
-_BUCKETS = 3 * 2**24
 
 
 class Budget(Opaque):
@@ -49,7 +43,7 @@ class Budget(Opaque):
         self, size: int, differentiate: Differentiate, rule: Rule, options: Options, ranks: int
     ) -> None:
         self._size, self._differentiate = size, differentiate
-        self._rule, self._options, self._ranks = rule, options, ranks
+        self._rule, self._overhead = rule, partial(overhead_of, rule, options, ranks)
         follow = partial(_follow, differentiate, rule.model)
         self._piece = (Compiled if rule.compile else Eager)(follow, rule.advice)
         self._setting: object = None
@@ -134,9 +128,8 @@ class Budget(Opaque):
         """Plan from another shape's costs, which grow at most with the square of the batch."""
         factors = {known: growth(shapes, known) ** 2 for known in self._measured}
         slacks = {known: factor * growth(known, shapes) for known, factor in factors.items()}
-        for known in sorted(
-            filter(lambda k: math.isfinite(slacks[k]), slacks), key=slacks.__getitem__
-        ):
+        comparable = [known for known, slack in slacks.items() if math.isfinite(slack)]
+        for known in sorted(comparable, key=slacks.__getitem__):
             found = self._chosen(shapes, self._measured[known].times(factors[known]))
             if found and (slacks[known] <= _MOST_SLACK or _adds_no_time(found[0].ways)):
                 return found
@@ -170,21 +163,6 @@ class Budget(Opaque):
         largest = max([costs.head, *(block.work for block in costs.blocks)])
         return Plan(shapes, found[0], self._size, found[1]), min(largest // 2, self._size // 2)
 
-    def _overhead(self) -> Overhead:
-        rule, options = self._rule, self._options
-        weights = list(Trainable(rule.model, rule.tied).weights.values())
-        gradients, wide = sum(x.nbytes for x in weights), sum(4 * x.size for x in weights)
-        update = 4 * largest_part([x.size for x in weights]) * _update_copies(rule)
-        traffic = min(2 * wide, _BUCKETS + update // 2) if self._ranks > 1 else 0
-        if options.update_in_backward:
-            return Overhead(update + min(traffic, update), 0, False)
-        sums = wide if options.micro_batches > 1 else 0
-        if rule.shards:  # The old values stay until all ranks have the new ones.
-            state = fresh_state(rule.optimizer, rule.model).values()
-            share = sum(4 * getattr(x, "size", 0) for x in state) + wide * (1 + bool(rule.masters))
-            update += int(1.2 * share / self._ranks)
-        return Overhead(sums + traffic, sums + gradients + max(update, traffic), True)
-
     def _cure(self, costs: Costs, least: int) -> str:
         if self._overhead().at_the_end > 0.9 * least:
             return "Most is the gradients: pass update_in_backward=True, or train fewer weights."
@@ -194,12 +172,6 @@ class Budget(Opaque):
         if costs.head > max(block.work for block in costs.blocks):
             return f"{cure}, and so would chunking the head with chunked_loss or lm.make_loss."
         return f"{cure}, and for a language model so would lm.stream_inplace."
-
-
-def _update_copies(rule: Rule) -> int:
-    """Count the float32 copies of one part that an update may hold."""
-    has_products = any(isinstance(each, Muon) for each in optimizers_in(rule.optimizer))
-    return (4 if rule.compile else 6) + 3 * has_products + bool(rule.masters)
 
 
 def _follow(differentiate: Differentiate, model: Any, ways: Ways, batch: Batch) -> Outcome:
