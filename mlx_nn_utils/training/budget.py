@@ -31,6 +31,9 @@ Differentiate = Callable[[Callable[[], AbstractContextManager[Any]], Batch], Out
 _MOST_SLACK = 1.35
 """The costs of another shape serve if they overstate by no more than this."""
 
+_NEAR_MISS, _MOST_TRIES = 1.5, 4
+"""A measured peak may be high by chance, so a budget that it narrowly misses gets more tries."""
+
 
 class Budget(Opaque):
     """Computes a piece of a batch by a plan for its shapes.
@@ -136,10 +139,12 @@ class Budget(Opaque):
         return None
 
     def _measured_plan(self, batch: Batch, shapes: Shapes) -> tuple[Plan, int]:
-        costs = self._measure(batch)
-        if found := self._chosen(shapes, costs):
-            return found
-        least = least_budget(costs, self._overhead())
+        for _ in range(_MOST_TRIES):
+            costs = self._measure(batch)
+            if found := self._chosen(shapes, costs):
+                return found
+            if (least := least_budget(costs, self._overhead())) > _NEAR_MISS * self._size:
+                break
         raise BudgetError(
             f"{self._rule.advice.who} A batch of the shapes {', '.join(map(str, shapes))} does not "
             f"fit in {in_mib(self._size)}. It needs at least memory_budget={least} "
