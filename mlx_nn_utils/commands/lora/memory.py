@@ -26,6 +26,8 @@ from .options import Options, Refusal
 
 _LEAST_ROWS = 16
 _SHORTEST_PROBE = 128
+_MOST_NOISE = 2**26
+"""What the next run may measure more than this one."""
 _BATCH_COPIES = 16
 """Room for the tokens of a batch, in its several forms."""
 
@@ -147,9 +149,10 @@ def fitted_step(
         needs.append(least(step := made(savings), length))
         if needs[-1] <= room:
             return step, savings
+    advised = fixed + min(needs) + min(min(needs) // 2, _MOST_NOISE)
     raise Refusal(
         f"Batches of {rows} rows of {length} tokens need --memory-budget "
-        f"{-(-(fixed + min(needs)) // 10**6)}MB. Raise it, lower --max-seq-length, or lower "
+        f"{advised // 10**6 + 1}MB. Raise it, lower --max-seq-length, or lower "
         "--batch-size and raise --grad-accumulation-steps."
     )
 
