@@ -26,8 +26,8 @@ def run(rounds: int, folder: Path) -> Iterator[Figure]:
     races = {}
     for title, build in (("16 layers", partial(transformer, 16, 128)), ("Unequal blocks", tower)):
         x = normal(4, 256, 128)
+        plain = race(title, {"plain": _step(build, x)[0]}, 1).samples["plain"]["memory"][0]
         steps = {"plain": _step(build, x)[0], "stock": _step(build, x, stock_checkpoint)[0]}
-        plain = race(title, {"plain": steps["plain"]}, 1).samples["plain"]["memory"][0]
         first = {}
         for fraction in FRACTIONS:
             name = f"a budget of {fraction:g}"
