@@ -67,6 +67,7 @@ def race(
     """
     samples: dict[str, dict[str, list[float]]] = {n: {"time": [], "memory": []} for n in contenders}
     results: list[Any] = []
+    mx.clear_cache()  # Or the buffers of earlier races add up to many gigabytes.
     for name, build in contenders.items():
         mx.random.seed(0)
         cost = measure(partial(_noted, results, build), start)
