@@ -7,6 +7,7 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
+from ..modules.adapters import adapters_of, wrapped_key
 from .probing import require_model
 
 _WHO = "[without_adapters]"
@@ -27,7 +28,7 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
     if _BARE in vars(model):
         yield
         return
-    adapters = [(path, m) for path, m in model.named_modules() if path and "lora_a" in m]
+    adapters = [(path, m) for path, m in adapters_of(model) if path]
     if not adapters:
         raise ValueError(
             f"{_WHO} This {type(model).__name__} has no LoRA or DoRA layers. If its own weights "
@@ -44,9 +45,8 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
 
 
 def _base_of(path: str, adapter: nn.Module) -> Any:
-    for name in ("linear", "embedding"):
-        if isinstance(adapter.get(name), nn.Module):
-            return adapter[name]
+    if key := wrapped_key(adapter):
+        return adapter[key]
     raise ValueError(
         f"{_WHO} The adapter {path} must hold the layer that it wraps as .linear or .embedding, "
         "as those of mlx_lm.tuner do."

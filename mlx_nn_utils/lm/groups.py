@@ -1,6 +1,5 @@
 """The log-probabilities of several completions of one prompt. See Note [Shared prompts]."""
 
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -81,7 +80,7 @@ class Sharing:
             hooks = tuple(verified_hooks(model))
             _verify(model, hooks)
         except Exception as error:
-            warn(_AGAIN.format(re.sub(r"^.*? model: |\. Use checkpoint_inplace.*", "", str(error))))
+            warn(_AGAIN.format(error))
             return Sharing()
         return Sharing(hooks, _kinds(model))
 

@@ -10,7 +10,7 @@ from ..modules.hooks import Level, set_hook
 from .losses import Loss
 from .probing import blocks_of
 from .slices import StreamHook
-from .streaming import verified_hooks
+from .streaming import Unsliceable, verified_hooks
 
 Saving = tuple[int, int]
 """What the default sizes of the slices and of the chunks are divided by. 0 leaves blocks whole."""
@@ -46,7 +46,7 @@ class Savings:
 
     @cached_property
     def _hooks(self) -> list[StreamHook]:
-        with suppress(ValueError):
+        with suppress(Unsliceable):
             return verified_hooks(self._model)
         return []
 

@@ -60,24 +60,32 @@ def stream_inplace(model: _Model, *, chunk_size: int | None = None, enabled: boo
             if isinstance(hook_at(block, Level.RECOMPUTE), StreamHook):
                 set_hook(block, Level.RECOMPUTE, None)
         return model
-    for block, hook in zip(blocks, verified_hooks(model), strict=True):
+    try:
+        hooks = verified_hooks(model)
+    except Unsliceable as reason:
+        raise _refusal(model, reason) from reason.__cause__
+    for block, hook in zip(blocks, hooks, strict=True):
         set_hook(block, Level.RECOMPUTE, replace(hook, chunk_size=chunk_size or hook.chunk_size))
     return model
 
 
+class Unsliceable(ValueError):
+    """Why a model's blocks cannot run in slices, as a clause for the caller's own message."""
+
+
 def verified_hooks(model: nn.Module) -> list[StreamHook]:
-    """Make a hook for each block, with the default size of slice; or raise."""
+    """Make a hook for each block, with the default size of slice; or raise ``Unsliceable``."""
     if not blocks_of(model):
-        raise _refusal(model, "it has no list of blocks in model.layers")
+        raise Unsliceable("it has no list of blocks in model.layers")
     if not all(map(callable, blocks_of(model))):
-        raise _refusal(model, "its blocks are not called as block(x)")
+        raise Unsliceable("its blocks are not called as block(x)")
     with probing(model):
         try:
             return _Verifier(model).hooks()
-        except _Inexact as fault:
-            raise _refusal(model, str(fault)) from None
+        except Unsliceable:
+            raise
         except Exception as error:
-            raise _refusal(model, _explain(error)) from error
+            raise Unsliceable(_explain(error)) from error
 
 
 def _explain(error: Exception) -> str:
@@ -86,17 +94,13 @@ def _explain(error: Exception) -> str:
     return f"its blocks cannot run on a slice of their arguments ({error!r})"
 
 
-def _refusal(model: nn.Module, reason: str) -> ValueError:
+def _refusal(model: nn.Module, reason: Unsliceable) -> ValueError:
     can_checkpoint = all(map(callable, blocks_of(model)))
     part = "its blocks" if can_checkpoint else "the attention and the MLP in each block"
     return ValueError(
         f"{_WHO} Cannot stream this {plain_class(model).__module__.rpartition('.')[2]} model: "
         f"{reason}. Use checkpoint_inplace on {part} instead."
     )
-
-
-class _Inexact(Exception):
-    """Slices would change what a block gives."""
 
 
 class _Visit(NamedTuple):
@@ -147,7 +151,7 @@ class _Verifier:
 
         def note(i: int, _: Any, /, *args: Any, **kwargs: Any) -> Any:
             if i in visits:
-                raise _Inexact(f"block {i} is called twice")
+                raise Unsliceable(f"block {i} is called twice")
             arguments = dict(zip(self._names[i], args, strict=False)) | kwargs
             cache = arguments.get("cache")
             sizes = [getattr(c, k, 0) for c in parts_of(cache) for k in ("max_size", "chunk_size")]
@@ -159,7 +163,7 @@ class _Verifier:
                 hooks.enter_context(hooked([block], Level.WATCH, partial(note, i)))
             self._model(some_tokens(rows, length), **given)
         if idle := [i for i in range(len(self._blocks)) if i not in visits]:
-            raise _Inexact(f"block {idle[0]} is not called as block(x)")
+            raise Unsliceable(f"block {idle[0]} is not called as block(x)")
         return [visits[i] for i in range(len(self._blocks))]
 
     def _cross_windows(self, i: int, hook: StreamHook, windows: list[int]) -> None:
@@ -181,7 +185,7 @@ class _Verifier:
 
     def _require_same(self, i: int, hook: StreamHook, arguments: Arguments, gradient: bool) -> None:
         if _differ(self._calls[i], partial(hook, self._calls[i]), arguments, gradient):
-            raise _Inexact(f"block {i} gives another result in slices, through its cache")
+            raise Unsliceable(f"block {i} gives another result in slices, through its cache")
 
 
 def _in_one_slice(call: Callable[..., Any], hook: StreamHook, /, **arguments: Any) -> Any:

@@ -25,6 +25,13 @@ watched: ContextVar["set[WeightFiles] | None"] = ContextVar("watched", default=N
 class ChangedFileError(RuntimeError):
     """A file of weights is no longer the one that was verified."""
 
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{WHO} {self.reason}. Put it back, and call offload_inplace again."
+
 
 class WeightFiles(Opaque):
     """The files in ``folder``, whose weights go through ``sanitize`` as they did at loading."""
@@ -66,9 +73,9 @@ class WeightFiles(Opaque):
             seen.add(self)
         for file, stamp in self._stamps.items():
             if (now := _stamp(file)) != stamp:
+                what = "changed" if now else "removed"
                 raise ChangedFileError(
-                    f"{WHO} {file} has been {'changed' if now else 'removed'} since its weights "
-                    "were left on disk. Put it back, and call offload_inplace again."
+                    f"{file} has been {what} since its weights were left on disk"
                 )
 
     def _load(self) -> None:

@@ -10,6 +10,7 @@ import mlx.nn as nn
 
 from .. import trees
 from .._mlx.bits import checksum
+from ..modules.adapters import adapters_of, wrapped_key
 from ..modules.blocks import blocks_by_path
 from ..modules.hooks import Level, set_hook
 from ..modules.slots import Slot, slots_for
@@ -124,9 +125,8 @@ def _frozen_weights(model: nn.Module) -> list[list[_Place]]:
     trainable = set(map(id, trees.leaves(model.trainable_parameters())))
     wrapped = {
         trees.join(path, key): (path, module)
-        for path, module in model.named_modules()
-        for key in ("linear", "embedding")
-        if "lora_a" in module and key in module
+        for path, module in adapters_of(model)
+        if (key := wrapped_key(module))
     }
     weights, parameters = dict[int, list[_Place]](), model.parameters()
     for (path, array), slot in zip(

@@ -12,7 +12,7 @@ from mlx_lm.cli_ui import rprint
 from mlx_lm.tuner.utils import print_trainable_parameters
 
 from ..._mlx.limits import memory_limit, within_working_set
-from ...offloading.files import WHO, ChangedFileError
+from ...offloading.files import ChangedFileError
 from ...offloading.weights import bytes_on_disk
 from ...planning.plan import BudgetError, in_mib
 from . import dry_run, estimate, memory, models, resuming
@@ -43,8 +43,7 @@ def run(argv: Sequence[str]) -> int:
         print("mlx-nn-utils lora:", *str(refusal).split("\n"), file=sys.stderr)
         return 2
     except ChangedFileError as error:
-        cause = str(error).removeprefix(WHO).partition(". Put")[0]
-        print(f"mlx-nn-utils lora:{cause}. Put it back, and add --resume.", file=sys.stderr)
+        print(f"mlx-nn-utils lora: {error.reason}. Put it back, and add --resume.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return _INTERRUPTED
