@@ -18,12 +18,18 @@ ceiling: ContextVar[int | None] = ContextVar("ceiling", default=None)
 """The active memory that the running step must stay below, if it has a budget."""
 
 
+def lower_limit(limit: int) -> int:
+    """Lower MLX's memory limit to ``limit`` bytes, unless it is lower. Give what it was."""
+    before = mx.set_memory_limit(limit)  # The oldest MLX has no other way to read it.
+    mx.set_memory_limit(min(before, limit))
+    return before
+
+
 @contextmanager
 def memory_limit(limit: int) -> Iterator[int]:
     """Lower MLX's memory limit to ``limit`` bytes until the block ends, and give what holds."""
-    before = mx.set_memory_limit(limit)  # The oldest MLX has no other way to read it.
+    before = lower_limit(limit)
     try:
-        mx.set_memory_limit(min(before, limit))
         yield min(before, limit)
     finally:
         mx.set_memory_limit(before)

@@ -46,7 +46,7 @@ def make_log_probs(model: nn.Module, *, chunk_size: int | None = None) -> Callab
 
 
 def chunked_head(model: nn.Module, chunk_size: int | None, who: str) -> "Loss":
-    """Find the model's cut, and the size of a chunk."""
+    """Make the loss of a model, cut before its head. Errors name ``who``."""
     if chunk_size is not None:
         require_count(chunk_size, f"{who} chunk_size")
     cut = find_cut(model, who)

@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import trees
-from .._mlx.limits import ceiling, memory_limit
+from .._mlx.limits import ceiling, lower_limit, memory_limit
 from ..advice import Advice
 from ..modules.ties import Weights
 from ..offloading.weights import on_disk
@@ -85,8 +85,7 @@ class Planner(FixedPlan):
         has_room = all_at_once < self.budget and not any(self.plan.reading)
         self.has_room = all(self._workload.gathered(has_room))
         # MLX starts to wait only once it is past its limit.
-        limit = max(self._limit - max(works), self._resident)
-        mx.set_memory_limit(min(mx.set_memory_limit(limit), limit))
+        lower_limit(max(self._limit - max(works), self._resident))
         ways, reading = self.plan.ways, self.plan.reading
         hooks = partial(following, self._model, ways, not self.has_room, reading=reading)
         # The very same object spares a compiled step the search for its state.

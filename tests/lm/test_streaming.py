@@ -1,5 +1,4 @@
 import copy
-import gc
 import io
 import pickle
 
@@ -17,7 +16,7 @@ from language_models import (
 )
 from mlx.optimizers import SGD
 from mlx.utils import tree_flatten, tree_map
-from support import TokenModel, assert_close, count_operations, frozen_copy
+from support import TokenModel, active, assert_close, count_operations, frozen_copy
 
 from mlx_nn_utils import checkpoint_inplace, lm, make_train_step, policies, trees
 from mlx_nn_utils.commands.measuring import least_memory
@@ -221,7 +220,5 @@ def test_gradients_that_are_never_evaluated_are_freed():
     model, batch, held = lm.stream_inplace(with_lora(tiny()), chunk_size=8), padded_batch(), []
     for _ in range(2):
         mx.eval(nn.value_and_grad(model, default_loss)(model, *batch)[0])
-        gc.collect()
-        mx.synchronize()
-        held.append(mx.get_active_memory())
+        held.append(active())
     assert held[1] <= held[0]

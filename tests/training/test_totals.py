@@ -66,7 +66,7 @@ def test_the_weights_are_those_of_a_plain_clipped_step(rows):
 
 def test_planning_leaves_no_old_weights_behind():
     before, model = active(), a_llama(2, 128, 64)
-    size = sum(x.nbytes for x in trees.leaves(model.parameters()))
+    size = trees.nbytes(model.parameters())
     step = make_train_step(model, default_loss, SGD(0.1), memory_budget=2**26)
     gc.disable()
     try:
