@@ -16,11 +16,11 @@ import numpy as np
 from mlx_lm import lora
 
 from mlx_nn_utils.commands.cli import main
-from mlx_nn_utils.commands.finetune.data import files
-from mlx_nn_utils.commands.finetune.models import load_its_tokenizer
-from mlx_nn_utils.commands.finetune.objectives.mlx_lm_batches import MlxLmBatches
-from mlx_nn_utils.commands.finetune.objectives.sft import Supervised
-from mlx_nn_utils.commands.finetune.options import parse
+from mlx_nn_utils.finetune.data import files
+from mlx_nn_utils.finetune.models import load_its_tokenizer
+from mlx_nn_utils.finetune.objectives.mlx_lm_batches import MlxLmBatches
+from mlx_nn_utils.finetune.objectives.sft import Supervised
+from mlx_nn_utils.finetune.options import parse
 
 from .language_models import save_random_llama
 from .measure import Figure

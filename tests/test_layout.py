@@ -10,7 +10,8 @@ from scripts import ROOT, run
 PACKAGE = ROOT / "mlx_nn_utils"
 FILES = sorted(PACKAGE.rglob("*.py"))
 FROM_THE_TOP = [
-    *("__main__", "commands", "__init__", "lm", "mirror", "training", "planning", "compiling"),
+    *("__main__", "commands", "finetune", "__init__", "lm"),
+    *("mirror", "training", "planning", "compiling"),
     *("optimizers", "norms", "distributed", "chunking", "recompute", "offloading", "engine"),
     *("policies", "modules", "advice"),
     *("state", "_mlx", "rows", "precision", "trees"),

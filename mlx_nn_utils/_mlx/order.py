@@ -2,7 +2,7 @@
 
 Note [Evaluation order]
 MLX evaluates each array as late as it can. So weight gradients come last, and what they read stays
-alive until then, unless something that comes sooner waits for them. A *token* is a scalar that
+alive until then, unless something that comes sooner waits for them. A *barrier* is a scalar that
 stands for "these arrays are evaluated". ``mx.depends`` could make one, but has no rule for ``jvp``
 or ``vmap``, and makes all its outputs need a gradient if one does.
 """
@@ -29,24 +29,24 @@ _MANY_GRADIENTS = 4
 _LARGE_OUTPUT_BYTES = 2**19
 
 
-def after(array: mx.array, token: mx.array) -> mx.array:
-    """Give ``array``, but hold back whatever uses it until ``token`` is evaluated.
+def after(array: mx.array, wait_for: mx.array) -> mx.array:
+    """Give ``array``, but hold back whatever uses it until ``wait_for`` is evaluated.
 
     Note [Shallow walks]
     ``mx.compile`` and ``mx.grad`` walk a graph by recursion, first input first, and overflow the
-    stack some 30,000 operations deep. So the token comes first: one that lists a long chain's
+    stack some 30,000 operations deep. So the barrier comes first: one that lists a long chain's
     milestones in order has the walk take it a short piece at a time.
     """
-    return wait_for_first([token, array])[0]
+    return wait_for_first([wait_for, array])[0]
 
 
 def barrier(arrays: Iterable[mx.array]) -> mx.array:
-    """Make a token that is evaluated after ``arrays``, and needs no gradient."""
+    """Make a barrier that is evaluated after ``arrays``, and needs no gradient."""
     return wait_for_rest([mx.array(0.0), *map(stop_gradient, arrays)])[0]
 
 
 def memory_barrier(arrays: Sequence[mx.array], parts: int = 1) -> mx.array:
-    """Make a token like :func:`barrier`, by which the memory that made ``arrays`` is free too.
+    """Make a barrier like :func:`barrier`, by which the memory that made ``arrays`` is free too.
 
     Idle operations between ``parts`` of the arrays make MLX finish the last part first. On the
     CPU, more of them fill the queue, where the next buffers would.
@@ -71,13 +71,13 @@ def sources_after(sources: Arrays, x: mx.array) -> Arrays:
 
 
 def exclusive_barrier(arrays: Iterable[mx.array]) -> mx.array:
-    """Make a token like :func:`memory_barrier`, whose work MLX interleaves with no other's."""
+    """Make a barrier like :func:`memory_barrier`, whose work MLX interleaves with no other's."""
     count = _CPU_QUEUE if mx.default_device() == mx.cpu else _SEARCH_WIDTH
     return wait_for_rest([mx.array(0.0), *_idle(count), *map(stop_gradient, arrays)])[0]
 
 
 def gradient_barrier(gradients: Arrays, outputs: Arrays, more_follow: bool) -> mx.array:
-    """Make a token for the ``gradients`` of a call that gave ``outputs``.
+    """Make a barrier for the ``gradients`` of a call that gave ``outputs``.
 
     Idle operations cost time, so only a large block has its gradients finished one by one.
     """
@@ -89,12 +89,12 @@ def gradient_barrier(gradients: Arrays, outputs: Arrays, more_follow: bool) -> m
 def gradients_before(x: mx.array, weights: Arrays, note: Callable[[mx.array], None]) -> Arrays:
     """Give ``weights``, such that their gradients are evaluated before that of ``x``.
 
-    Each backward pass gives ``note`` the token of those gradients.
+    Each backward pass gives ``note`` the barrier of those gradients.
     """
 
     def vjp(inputs: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        note(token := gradient_barrier(cotangents, inputs[:1], more_follow=False))
-        return [after(zeros(inputs[0]), token), *cotangents]
+        note(wait_for := gradient_barrier(cotangents, inputs[:1], more_follow=False))
+        return [after(zeros(inputs[0]), wait_for), *cotangents]
 
     def jvp(inputs: Arrays, tangents: Tangents) -> Arrays:
         pairs = list(zip(inputs, tangents, strict=True))[1:]

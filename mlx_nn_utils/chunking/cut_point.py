@@ -67,8 +67,8 @@ class CutPoint:
         with Tape(after=self._heads[-1].outputs if self._heads else None) as tape:
             tape.record(Region(partial(_scalar_loss, loss_fn), args, params=params))
         (head,) = tape.calls
-        token = memory_barrier([head.outputs[0], *self._last_gradient])
-        self._last_gradient = self._gradient_at_cut(head, token)
+        wait_for = memory_barrier([head.outputs[0], *self._last_gradient])
+        self._last_gradient = self._gradient_at_cut(head, wait_for)
         self._heads.append(head)
         return trees.with_leaves(self._x, map(alias, self._last_gradient))
 
@@ -95,11 +95,11 @@ class CutPoint:
         cut = set(map(node_id, trees.leaves(self._x)))
         return [stop_gradient(a) if node_id(a) in cut else a for a in arrays]
 
-    def _gradient_at_cut(self, head: Call, token: mx.array) -> Arrays:
+    def _gradient_at_cut(self, head: Call, wait_for: mx.array) -> Arrays:
         cut = {node_id(x): zeros_like(x) for x in trees.leaves(self._x)}
         targets = [k for k, array in enumerate(head.inputs) if node_id(array) in cut]
         if targets:
-            inputs = [after(array, token) for array in self._cut_off(head.inputs)]
+            inputs = [after(array, wait_for) for array in self._cut_off(head.inputs)]
             gradients = pull_back(head.fn, inputs, targets, {0: mx.array(1.0)})
             cut.update(zip((node_id(head.inputs[k]) for k in targets), gradients, strict=True))
         return list(cut.values())

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _lora(words: list[str]) -> int:
     try:
-        from .finetune.main import run
+        from ..finetune.main import run
     except ImportError as error:
         print(
             f"mlx-nn-utils lora needs mlx-lm 0.32, which needs Python 3.11 or later ({error}). "

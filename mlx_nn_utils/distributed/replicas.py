@@ -33,7 +33,7 @@ _OCCASIONS = {
 }
 _CODES = {zlib.crc32(name.encode()): action for name, action in _OCCASIONS.items()}
 _MESSAGE = struct.Struct("=3Id")
-"""The occasion, whether the rank failed, the digest and the number, in five words."""
+"""The phase, whether the rank failed, the digest and the number, in five words."""
 
 
 @dataclass
@@ -80,16 +80,16 @@ class Replicas(Opaque):
         self.average_in_backward = self.are_several and bool(self.sharded.wrappers)
 
     @contextmanager
-    def sync(self, occasion: str) -> Iterator[Report]:
+    def sync(self, phase: str) -> Iterator[Report]:
         """Raise on every rank if the block raises on one, or the ranks' reports differ."""
         report = Report()
         try:
             yield report
         except BaseException:
             if self.are_several:
-                self._exchange(occasion, True, Report())
+                self._exchange(phase, True, Report())
             raise
-        report.total = self._conclude(occasion, report) if self.are_several else report.number
+        report.total = self._conclude(phase, report) if self.are_several else report.number
 
     @contextmanager
     def same_random_numbers(self) -> Iterator[None]:
@@ -107,14 +107,14 @@ class Replicas(Opaque):
         """Give each rank's value, as JSON holds it."""
         return gather_json(value, self.group) if self.are_several else [value]
 
-    def _exchange(self, occasion: str, failed: bool, report: Report) -> list[Any]:
+    def _exchange(self, phase: str, failed: bool, report: Report) -> list[Any]:
         digest = zlib.crc32(json.dumps(sorted(report.facts)).encode())
-        message = _MESSAGE.pack(zlib.crc32(occasion.encode()), failed, digest, report.number)
+        message = _MESSAGE.pack(zlib.crc32(phase.encode()), failed, digest, report.number)
         rows: Any = gather(mx.array([struct.unpack("5I", message)], mx.uint32), self.group).tolist()
         return [_MESSAGE.unpack(struct.pack("5I", *row)) for row in rows]
 
-    def _conclude(self, occasion: str, report: Report) -> float:
-        messages = self._exchange(occasion, False, report)
+    def _conclude(self, phase: str, report: Report) -> float:
+        messages = self._exchange(phase, False, report)
         codes, failures, digests, numbers = zip(*messages, strict=True)
         for rank, code in enumerate(codes):
             if code != codes[0]:

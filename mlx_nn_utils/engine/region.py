@@ -52,14 +52,14 @@ class Region(Opaque):
         self.inputs: Arrays = []
         self.outputs: Arrays = []
 
-    def run(self, token: mx.array | None = None) -> tuple[Any, Arrays]:
-        """Make the real call. Its arguments wait for ``token``.
+    def run(self, wait_for: mx.array | None = None) -> tuple[Any, Arrays]:
+        """Make the real call. Its arguments wait for ``wait_for``.
 
         Returns:
             The result, and every handle through which the caller may see an output.
         """
         values = self.snapshot.values
-        stand_ins, witnesses = zip(*map(track_use, self._held_back(token)), strict=True)
+        stand_ins, witnesses = zip(*map(track_use, self._held_back(wait_for)), strict=True)
         originals = dict(zip(map(node_id, stand_ins), values, strict=True))
         result = None
         try:
@@ -100,12 +100,12 @@ class Region(Opaque):
         finally:
             innermost.reset(outer)
 
-    def _held_back(self, token: mx.array | None) -> Arrays:
-        if token is None:
+    def _held_back(self, wait_for: mx.array | None) -> Arrays:
+        if wait_for is None:
             return self.snapshot.values
         passed = set(map(id, trees.leaves(self._args)))
         pairs = zip(self.snapshot.arrays, self.snapshot.values, strict=True)
-        return [after(value, token) if id(array) in passed else value for array, value in pairs]
+        return [after(value, wait_for) if id(array) in passed else value for array, value in pairs]
 
     def _handles(self, result: Any) -> Arrays:
         return self.snapshot.new_arrays(result) + self.snapshot.arrays

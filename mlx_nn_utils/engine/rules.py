@@ -3,7 +3,7 @@
 Note [One node]
 However many calls there are, MLX sees one ``mx.custom_function``. Its backward pass replays them
 last first, and each waits for all gradients of the one before, so one call's activations are alive
-at a time. Every input of a replay waits for that token, which also keeps ``mx.compile`` from
+at a time. Every input of a replay waits for that barrier, which also keeps ``mx.compile`` from
 merging the replay with the first run.
 """
 
@@ -94,15 +94,15 @@ class _Sequence:
             if not wanted.isdisjoint(step.reads):
                 wanted.update(step.writes)
         sums = {position: cotangents[position - count] for position in sorted(self._demand.live)}
-        tokens = [barrier([outputs[0 if self._keep_between else -1], *sums.values()])]
+        barriers = [barrier([outputs[0 if self._keep_between else -1], *sums.values()])]
         for step in () if self._keep_between else self._steps[:-1]:
-            remade = step.fn([after(arrays[p], tokens[0]) for p in step.reads])
+            remade = step.fn([after(arrays[p], barriers[0]) for p in step.reads])
             arrays[step.writes.start : step.writes.stop] = remade
         for step in reversed(self._steps):
-            if updated := _step_back(step, arrays, wanted, sums, tokens[-1]):
+            if updated := _step_back(step, arrays, wanted, sums, barriers[-1]):
                 made = [arrays[p] for p in step.writes]
-                tokens.append(gradient_barrier(updated, made, len(self._steps) > 1))
-        done = barrier(tokens)  # See Note [Shallow walks].
+                barriers.append(gradient_barrier(updated, made, len(self._steps) > 1))
+        done = barrier(barriers)  # See Note [Shallow walks].
         # The outputs' sums go on into the first run's graph. See Note [Stand-ins].
         return [
             after(cast(sums[p], x.dtype), done) if p in sums else zeros(x)
@@ -137,14 +137,14 @@ class _Sequence:
 
 
 def _step_back(
-    step: _Step, arrays: Arrays, wanted: set[int], sums: dict[int, mx.array], token: mx.array
+    step: _Step, arrays: Arrays, wanted: set[int], sums: dict[int, mx.array], wait_for: mx.array
 ) -> Arrays:
-    """Replay one step after ``token``, add its gradients to ``sums``, and list what to await."""
+    """Replay one step after ``wait_for``, add its gradients to ``sums``, and list what to await."""
     cotangents = {k: sums[p] for k, p in enumerate(step.writes) if p in sums}
     targets = [k for k, p in enumerate(step.reads) if p in wanted]
     if not cotangents or not targets:
         return []
-    inputs = [after(arrays[p], token) for p in step.reads]
+    inputs = [after(arrays[p], wait_for) for p in step.reads]
     if are_known := set(targets) <= set(step.slopes):
         gradients = _scale_slopes(step, inputs, targets, cotangents[0])
     else:

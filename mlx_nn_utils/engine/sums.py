@@ -72,15 +72,15 @@ def _value_and_slopes(
 ) -> tuple[mx.array, dict[int, mx.array]]:
     values: Arrays = []
     slopes: dict[int, mx.array] = {}
-    tokens = [barrier(arrays)]
+    barriers = [barrier(arrays)]
     for fn, reads in terms:
-        inputs = [after(stop_gradient(arrays[p]), tokens[-1]) for p in reads]
+        inputs = [after(stop_gradient(arrays[p]), barriers[-1]) for p in reads]
         gradients = pull_back(partial(_noting, fn, values), inputs, targets, {0: mx.array(1.0)})
         places = [reads[k] for k in targets]
         for p, gradient in zip(places, gradients, strict=True):
             slopes[p] = add(widen(slopes[p]), gradient) if p in slopes else gradient
-        tokens.append(memory_barrier([values[-1], *[slopes[p] for p in places]]))
-    return after(wide_total(values), barrier(tokens)), slopes  # See Note [Shallow walks].
+        barriers.append(memory_barrier([values[-1], *[slopes[p] for p in places]]))
+    return after(wide_total(values), barrier(barriers)), slopes  # See Note [Shallow walks].
 
 
 def _noting(fn: Node, values: Arrays, inputs: Arrays) -> Arrays:
@@ -93,6 +93,6 @@ def _sum_again(terms: list[tuple[Node, list[int]]], arrays: Arrays) -> Arrays:
     calls: list[Call] = []
     for fn, reads in terms:
         inputs = [arrays[p] for p in reads]
-        token = memory_barrier(calls[-1].outputs if calls else inputs)
-        calls.append(Call(fn, inputs, fn([after(stop_gradient(x), token) for x in inputs])))
+        wait_for = memory_barrier(calls[-1].outputs if calls else inputs)
+        calls.append(Call(fn, inputs, fn([after(stop_gradient(x), wait_for) for x in inputs])))
     return [wide_total(connect(calls))]

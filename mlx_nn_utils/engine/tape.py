@@ -34,8 +34,8 @@ class Tape:
 
     def record(self, region: Region) -> Any:
         """Make the region's call, and give its result."""
-        token = None if self._previous is None else memory_barrier(self._previous)
-        result, handles = region.run(token)
+        wait_for = None if self._previous is None else memory_barrier(self._previous)
+        result, handles = region.run(wait_for)
         self.calls.append(region.as_call())
         self._outputs += region.outputs
         self._previous = region.outputs

@@ -14,9 +14,9 @@ from ..modules.parameters import swapped_parameters
 from ..planning.costs import BlockCost, Costs, Option
 from ..planning.strategies import KEEP, RECOMPUTE, STREAM
 from .caches import for_slices, is_recurrent
+from .chunking import Chunking, divided_size
 from .losses import default_chunk_size
 from .probing import blocks_of
-from .savings import Saving, divided_size
 from .streaming import default_slice_size
 
 _RECURRENT_TOKENS = 32
@@ -62,17 +62,17 @@ class Estimate:
         if not self._blocks:
             raise ValueError("the model calls no block in model.layers")
 
-    def sizes(self, saving: Saving) -> tuple[int, set[int]]:
+    def sizes(self, chunking: Chunking) -> tuple[int, set[int]]:
         """Give the tokens of the head's chunks, and those of the blocks' slices."""
-        slices = {divided_size(b.slice_size, saving[0]) for b in self._blocks if saving[0]}
-        return divided_size(default_chunk_size(self.vocabulary), saving[1]), slices
+        slices = {divided_size(b.slice_size, chunking[0]) for b in self._blocks if chunking[0]}
+        return divided_size(default_chunk_size(self.vocabulary), chunking[1]), slices
 
     def costs(
-        self, saving: Saving, reads: dict[str, int] | None = None, head_read: int = 0
+        self, chunking: Chunking, reads: dict[str, int] | None = None, head_read: int = 0
     ) -> Costs:
         """Give the costs, if the blocks, by path, and the head must first read so many bytes."""
-        blocks = [self._cost(b, saving[0], (reads or {}).get(b.path, 0)) for b in self._blocks]
-        hidden, chunk = self._blocks[-1].input, min(self.sizes(saving)[0], self._tokens)
+        blocks = [self._cost(b, chunking[0], (reads or {}).get(b.path, 0)) for b in self._blocks]
+        hidden, chunk = self._blocks[-1].input, min(self.sizes(chunking)[0], self._tokens)
         head = int(_LOGITS_COPIES * 4 * chunk * self.vocabulary) + _HIDDEN_COPIES * hidden
         sums = _HEAD_SUMS * self._outer
         return Costs(blocks, max(head + head_read, sums), sums, self._outer)

@@ -15,7 +15,7 @@ from .._mlx.handles import alias, node_id
 from ..engine.region import innermost
 from ..modules.hooks import Level, hooked, plain_class
 from ..precision import is_float
-from .losses import Loss, chunked_head
+from .losses import NextTokenLoss, chunked_head
 from .packing import PackedHook, unpacking, with_first
 from .probing import blocks_of, differ, probing, some_tokens
 from .slices import PACKED, StreamHook
@@ -40,12 +40,18 @@ def make_group_log_probs(
     Sharing is verified here, on a few tokens. If it would be wrong for the model, there is a
     warning, and the whole rows are run. The arguments are those of :func:`make_loss`.
     """
-    head = chunked_head(model, chunk_size, _WHO)
-    return partial(_group, Sharing.of(model, lambda text: warnings.warn(text, stacklevel=4)), head)
+    loss = chunked_head(model, chunk_size, _WHO)
+    return partial(_group, Sharing.of(model, lambda text: warnings.warn(text, stacklevel=4)), loss)
 
 
 def _group(
-    sharing: "Sharing", head: Loss, /, model: Any, prompts: Any, completions: Any, mask: Any = None
+    sharing: "Sharing",
+    loss: NextTokenLoss,
+    /,
+    model: Any,
+    prompts: Any,
+    completions: Any,
+    mask: Any = None,
 ) -> mx.array:
     prompts, completions = (
         x if isinstance(x, mx.array) else mx.array(x) for x in (prompts, completions)
@@ -63,7 +69,7 @@ def _group(
             f"{_WHO} mask must have the completions' shape {completions.shape}, but has {shape}."
         )
     rows = mx.concatenate([mx.repeat(prompts[:, None], completions.shape[1], 1), completions], 2)
-    return sharing.log_probs(head, model, rows, completions.shape[2], mask)
+    return sharing.log_probs(loss, model, rows, completions.shape[2], mask)
 
 
 @dataclass(frozen=True)
@@ -84,15 +90,17 @@ class Sharing:
             return Sharing()
         return Sharing(hooks, _kinds(model))
 
-    def log_probs(self, head: Loss, model: Any, rows: mx.array, count: int, mask: Any) -> mx.array:
+    def log_probs(
+        self, loss: NextTokenLoss, model: Any, rows: mx.array, count: int, mask: Any
+    ) -> mx.array:
         """Score the last ``count`` tokens of ``rows``, of the shape ``(batch, group, length)``.
 
         In a group, the tokens before those must be the same, but for the last of them.
         """
         group, length = rows.shape[1], rows.shape[2] - 1
         with self._sharing(model, group, length - max(count, _LEAST), length):
-            hidden = head.cut.trunk(model, rows.flatten(0, 1)[:, :-1])
-        return head.of_hidden(model, hidden[:, -count:], rows[..., -count:], mask)
+            hidden = loss.cut.trunk(model, rows.flatten(0, 1)[:, :-1])
+        return loss.of_hidden(model, hidden[:, -count:], rows[..., -count:], mask)
 
     @contextmanager
     def _sharing(self, model: Any, group: int, shared: int, length: int) -> Iterator[None]:

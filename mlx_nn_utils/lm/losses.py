@@ -19,7 +19,7 @@ _CPU_LOGITS, _GPU_LOGITS = 2**21, 2**25
 _LEAST_ROWS = 32
 
 
-def make_loss(model: nn.Module, *, chunk_size: int | None = None) -> "Loss":
+def make_loss(model: nn.Module, *, chunk_size: int | None = None) -> "NextTokenLoss":
     """Make ``loss(model, batch, lengths=None, *, mask=None, **inputs)``, the next-token loss.
 
     It gives the mean cross-entropy in float32, and the number of tokens that it is a mean over.
@@ -45,12 +45,12 @@ def make_log_probs(model: nn.Module, *, chunk_size: int | None = None) -> Callab
     return chunked_head(model, chunk_size, "[make_log_probs]").log_probs
 
 
-def chunked_head(model: nn.Module, chunk_size: int | None, who: str) -> "Loss":
+def chunked_head(model: nn.Module, chunk_size: int | None, who: str) -> "NextTokenLoss":
     """Make the loss of a model, cut before its head. Errors name ``who``."""
     if chunk_size is not None:
         require_count(chunk_size, f"{who} chunk_size")
     cut = find_cut(model, who)
-    return Loss(cut, chunk_size or default_chunk_size(cut.vocabulary))
+    return NextTokenLoss(cut, chunk_size or default_chunk_size(cut.vocabulary))
 
 
 def default_chunk_size(vocabulary: int) -> int:
@@ -60,7 +60,7 @@ def default_chunk_size(vocabulary: int) -> int:
 
 
 @dataclass(frozen=True)
-class Loss:
+class NextTokenLoss:
     """What :func:`make_loss` gives."""
 
     cut: Cut
@@ -69,11 +69,11 @@ class Loss:
     def __call__(
         self, model: nn.Module, batch: Any, lengths: Any = None, *, mask: Any = None, **inputs: Any
     ) -> tuple[mx.array, mx.array]:
-        return self.of_at_most(None, model, batch, lengths, mask=mask, **inputs)
+        return self.with_max_targets(None, model, batch, lengths, mask=mask, **inputs)
 
-    def of_at_most(
+    def with_max_targets(
         self,
-        bound: int | None,
+        max_targets: int | None,
         model: nn.Module,
         batch: Any,
         lengths: Any = None,
@@ -81,13 +81,13 @@ class Loss:
         mask: Any = None,
         **inputs: Any,
     ) -> tuple[mx.array, mx.array]:
-        """Give the loss, knowing that no more than ``bound`` targets count."""
+        """Give the loss, knowing that no more than ``max_targets`` targets count."""
         who = self.cut.who
         batch = _require_tokens(batch, who)
         mask = _require_mask(mask, batch[:, 1:].shape, who)
         mask = (mask if lengths is None else mask & _between(batch, lengths, who)).flatten()
         rows = [self._hidden(model, batch, inputs).flatten(0, 1), batch[:, 1:].flatten(), mask]
-        if (chosen := _chosen(mask, bound)) is not None:
+        if (chosen := _chosen(mask, max_targets)) is not None:
             rows = [array[chosen] for array in rows]
         with self.cut.for_chunks(model, rows[0]):
             summed = partial(_summed, self.cut, model)
@@ -138,15 +138,19 @@ def _summed(
     return mx.where(mask, _nll(cut, model, hidden, targets), 0).sum()
 
 
-def _chosen(mask: mx.array, bound: int | None) -> mx.array | None:
+def _chosen(mask: mx.array, max_targets: int | None) -> mx.array | None:
     """Give fewer positions among which are all of the mask's, if that is known to be possible."""
     try:
-        bound = int(mask.sum()) if bound is None else bound
+        max_targets = int(mask.sum()) if max_targets is None else max_targets
     except ValueError as error:
         if not is_tracing_error(error):
             raise
         return None
-    return mx.argsort(1 - mask.astype(mx.int32))[: max(bound, 1)] if bound < mask.size else None
+    return (
+        mx.argsort(1 - mask.astype(mx.int32))[: max(max_targets, 1)]
+        if max_targets < mask.size
+        else None
+    )
 
 
 def _require_mask(given: Any, shape: tuple[int, ...], who: str) -> mx.array:

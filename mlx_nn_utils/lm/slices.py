@@ -166,8 +166,8 @@ class _SliceRegion(Region):
         self._fn, self._graphs = slices.plain, None
         return result
 
-    def run(self, token: mx.array | None = None) -> tuple[Any, Arrays]:
-        result, handles = super().run(token)
+    def run(self, wait_for: mx.array | None = None) -> tuple[Any, Arrays]:
+        result, handles = super().run(wait_for)
         blanks = {node_id(y): own_node(zeros(y)) for y in trees.leaves(result) if is_float(y)}
         repoint([*handles, *self.outputs], blanks)
         return result, handles
@@ -192,8 +192,8 @@ def _in_order(call: Callable[..., Any], hook: StreamHook, arguments: Arguments) 
     with one_read_for(call, arguments[hook.names[0]]):
         for part in hook.slices(arguments):
             if results:
-                token = memory_barrier([y for y in trees.leaves(results[-1]) if is_float(y)])
-                part[hook.names[0]] = after(part[hook.names[0]], token)
+                wait_for = memory_barrier([y for y in trees.leaves(results[-1]) if is_float(y)])
+                part[hook.names[0]] = after(part[hook.names[0]], wait_for)
             results.append(slices.first_run(part))
     return hook.joined(results)
 

@@ -23,7 +23,7 @@ from .holding import Held
 from .readers import reader
 from .weights import (
     NeedsEager,
-    Source,
+    WeightOnDisk,
     is_compiling,
     on_disk,
     own_on_disk,
@@ -89,7 +89,7 @@ def _require_eager(arguments: Any) -> None:
         )
 
 
-def outside_blocks(model: nn.Module) -> list[tuple[Slot, Source]]:
+def outside_blocks(model: nn.Module) -> list[tuple[Slot, WeightOnDisk]]:
     """List the weights on disk that lie in no block, such as the embedding and the head."""
     found = own_on_disk(model) if never_evaluated else []
     for child in _children(model) if never_evaluated else ():

@@ -18,7 +18,7 @@ from ..precision import eval_arrays, is_float
 from .files import WHO, WeightFiles
 from .holding import Held
 from .hooks import ModelHook, ReadHook
-from .weights import Source, checksum_of, on_disk, own_on_disk, own_slots
+from .weights import WeightOnDisk, checksum_of, on_disk, own_on_disk, own_slots
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -67,7 +67,7 @@ def keep_in_memory(model: nn.Module, limit: float) -> None:
     inside = {id(module) for block in blocks for module in block.modules()}
     units = [on_disk(block) for block in blocks]  # MLX lists the last one first.
     units += [own_on_disk(module) for module in model.modules() if id(module) not in inside]
-    places: dict[Source, list[Slot]] = {}
+    places: dict[WeightOnDisk, list[Slot]] = {}
     for slot, source in on_disk(model):
         places.setdefault(source, []).append(slot)
     for unit in units:
@@ -139,11 +139,11 @@ def _frozen_weights(model: nn.Module) -> list[list[_Place]]:
     return list(weights.values())
 
 
-def _source(array: mx.array, name: str, files: WeightFiles) -> Source | None:
+def _source(array: mx.array, name: str, files: WeightFiles) -> WeightOnDisk | None:
     shape, dtype = files.layouts[name]
     is_cast = is_float(array) and mx.issubdtype(dtype, mx.floating)
     if shape != array.shape or not (dtype == array.dtype or is_cast):
         return None
-    source = Source(weakref.ref(files), name, array.dtype, "")
+    source = WeightOnDisk(weakref.ref(files), name, array.dtype, "")
     stored = checksum(source.read())
     return source._replace(checksum=stored) if stored == checksum_of(array) else None

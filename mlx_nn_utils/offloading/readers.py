@@ -10,12 +10,12 @@ import mlx.core as mx
 
 from ..precision import eval_arrays
 from ..state.boundary import Opaque
-from .weights import Source, read_each
+from .weights import WeightOnDisk, read_each
 
-Reads = dict[tuple[Source, int], mx.array]
+Reads = dict[tuple[WeightOnDisk, int], mx.array]
 """Lazy reads, by their weight and by how many of it came before in a trace."""
 
-reader: ContextVar[Callable[[list[Source]], list[mx.array]]] = ContextVar(
+reader: ContextVar[Callable[[list[WeightOnDisk]], list[mx.array]]] = ContextVar(
     "reader", default=read_each
 )
 """Reads the weights of the block that is being called. Its region keeps this for the replay."""
@@ -34,9 +34,9 @@ class Reader(Opaque):
 
     def __init__(self, is_shared: bool, note: Callable[[Any], None] | None) -> None:
         self._shared, self._note = _shared.get() if is_shared else None, note
-        self._counts: Counter[Source] = Counter()
+        self._counts: Counter[WeightOnDisk] = Counter()
 
-    def __call__(self, sources: list[Source]) -> list[mx.array]:
+    def __call__(self, sources: list[WeightOnDisk]) -> list[mx.array]:
         self._counts.update(sources)
         known = {} if self._shared is None else self._shared
         keys = [(source, self._counts[source]) for source in sources]
@@ -73,17 +73,17 @@ def sharing_reads() -> Iterator[Reads]:
         _shared.reset(token)
 
 
-def reach(milestone: mx.array | ReadAhead, beside: Any = ()) -> None:
-    """Evaluate a token, or start a read."""
+def reach(milestone: mx.array | ReadAhead, also: Any = ()) -> None:
+    """Evaluate a barrier, or start a read."""
     if isinstance(milestone, ReadAhead):
         mx.async_eval(milestone.weights)
-        eval_arrays(beside)
+        eval_arrays(also)
     else:
-        eval_arrays(milestone, beside)
+        eval_arrays(milestone, also)
 
 
 def with_reads_ahead(milestones: list[Any]) -> list[Any]:
-    """Move each read before the token of the block that comes before its own."""
+    """Move each read before the barrier of the block that comes before its own."""
     moved, last = list[Any](), 0
     for milestone in milestones:
         if isinstance(milestone, ReadAhead):

@@ -37,7 +37,7 @@ class NeedsEager(BaseException):
     """Ends such a trace: a compiled graph would keep each read as a constant."""
 
 
-class Source(NamedTuple):
+class WeightOnDisk(NamedTuple):
     """Where a weight comes from."""
 
     held: Callable[[], WeightFiles | None]
@@ -66,7 +66,7 @@ class Source(NamedTuple):
         return array
 
 
-def source_of(array: mx.array) -> Source | None:
+def source_of(array: mx.array) -> WeightOnDisk | None:
     """Give the source of a resting weight, unless it has been written to."""
     source, node = never_evaluated.get(id(array), (None, 0))
     return source if source and node == node_id(array) and source.held() else None
@@ -90,13 +90,13 @@ def checksum_of(array: mx.array) -> str:
     return (source and source.checksum) or checksum(readable(array))
 
 
-def on_disk(module: nn.Module) -> list[tuple[Slot, Source]]:
+def on_disk(module: nn.Module) -> list[tuple[Slot, WeightOnDisk]]:
     """List the frozen weights of ``module`` and its submodules that are on disk."""
     parts = module.modules() if never_evaluated else []
     return [each for part in parts for each in own_on_disk(part)]
 
 
-def own_on_disk(module: nn.Module) -> list[tuple[Slot, Source]]:
+def own_on_disk(module: nn.Module) -> list[tuple[Slot, WeightOnDisk]]:
     """List those that ``module`` holds itself."""
     slots = own_slots(module)
     found = [(slot, source) for slot in slots if (source := source_of(slot.get()))]
@@ -117,15 +117,15 @@ def bytes_on_disk(module: nn.Module) -> int:
     return sum(size * source.files.layouts[source.name][1].size for source, size in sizes.items())
 
 
-def read_each(sources: list[Source]) -> list[mx.array]:
+def read_each(sources: list[WeightOnDisk]) -> list[mx.array]:
     """Give new lazy reads."""
     return [source.read() for source in sources]
 
 
 @contextmanager
 def reading(
-    weights: list[tuple[Slot, Source]],
-    read: Callable[[list[Source]], list[mx.array]] = read_each,
+    weights: list[tuple[Slot, WeightOnDisk]],
+    read: Callable[[list[WeightOnDisk]], list[mx.array]] = read_each,
     inputs: Any = (),
 ) -> Iterator[None]:
     """Give these slots new reads until the block ends. They come after the first of ``inputs``."""

@@ -3,7 +3,7 @@
 Note [Pieces]
 An update works in float32, which for a whole embedding would take more than its state saves. So
 each piece has arrays of its own in the state, which are freed as soon as they are replaced, and all
-of a piece's results wait for one token. Pieces do not wait for each other, so any weight can be
+of a piece's results wait for one barrier. Pieces do not wait for each other, so any weight can be
 updated alone.
 """
 

@@ -28,7 +28,7 @@ MLX allocates for some operations before it looks at its limit, and how many var
 
 _MOST_CHOICES = 96
 _SHORTEST_PROBE = 128
-_Saving = TypeVar("_Saving")
+_Chunking = TypeVar("_Chunking")
 
 
 class _Choice(NamedTuple):
@@ -50,13 +50,13 @@ def choose(costs: Costs, overhead: Overhead, budget: int) -> tuple[Strategies, i
     return None
 
 
-def least_budget(costs: Costs, overhead: Overhead, is_ample: bool = False) -> int:
-    """Give the least budget for which :func:`choose` finds strategies, or ample ones.
+def least_budget(costs: Costs, overhead: Overhead, is_comfortable: bool = False) -> int:
+    """Give the least budget for which :func:`choose` finds strategies, or comfortable ones.
 
     Those have the safest slack, and no segment.
     """
-    costs = overhead.applied(costs.with_slack(_SLACKS[0 if is_ample else -1]))
-    search = partial(_search, costs, overhead, with_segments=not is_ample, width=1)
+    costs = overhead.applied(costs.with_slack(_SLACKS[0 if is_comfortable else -1]))
+    search = partial(_search, costs, overhead, with_segments=not is_comfortable, width=1)
     return bisect_left(range(2**50), True, key=lambda budget: bool(search(budget)))
 
 
@@ -67,7 +67,7 @@ def _with_margin(peak: int) -> int:
 def _search(
     costs: Costs, overhead: Overhead, budget: int, with_segments: bool, width: int
 ) -> _Choice | None:
-    base = overhead.throughout + costs.beside
+    base = overhead.throughout + costs.outside_blocks
     floors = [base + held for held in _held_gradients(costs, overhead)]
     fronts: list[list[_Choice]] = [[] for _ in range(len(floors) + 1)]
     fronts[0].append(_Choice(0, 0, overhead.at_the_end, ()))
@@ -129,27 +129,27 @@ def _thinned(choices: list[_Choice], width: int) -> list[_Choice]:
     return [front[i * (len(front) - 1) // max(width - 1, 1)] for i in range(width)]
 
 
-def choose_saving(
-    savings: Iterator[_Saving], need: Callable[[_Saving, int], int], length: int, budget: int
-) -> _Saving:
-    """Give the first of some savings for a whole model whose ``need`` at a length fits.
+def choose_chunking(
+    chunkings: Iterator[_Chunking], need: Callable[[_Chunking, int], int], length: int, budget: int
+) -> _Chunking:
+    """Give the first of some chunkings for a whole model whose ``need`` at a length fits.
 
     Measuring takes the memory that it finds, so the first is tried on shorter rows before.
 
     Raises:
         BudgetError: If none fits.
     """
-    first, needs = next(savings), list[int]()
+    first, needs = next(chunkings), list[int]()
     for shorter in (n for n in (length // 8, length // 4, length // 2) if n >= _SHORTEST_PROBE):
         needs.append(need(first, shorter))
         # Where the length doubles, what it adds grows at most fourfold.
         if len(needs) > 1 and needs[-1] + 4 * (needs[-1] - needs[-2]) > budget:
             break
     else:
-        savings = chain([first], savings)
+        chunkings = chain([first], chunkings)
     needs.clear()
-    for saving in savings:
-        needs.append(need(saving, length))
+    for chunking in chunkings:
+        needs.append(need(chunking, length))
         if needs[-1] <= budget:
-            return saving
+            return chunking
     raise BudgetError(f"Rows of {length} tokens need {in_mib(min(needs))}.", min(needs))

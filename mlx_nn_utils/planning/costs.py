@@ -28,7 +28,7 @@ class Costs(NamedTuple):
     blocks: list[BlockCost]
     head: int
     """The peak of the rest."""
-    beside: int
+    outside_blocks: int
     """What the rest holds during the blocks' backward pass."""
     gradients: int = 0
     """How much of that is for the gradients of the weights outside the blocks."""
@@ -42,7 +42,9 @@ class Costs(NamedTuple):
             )
             for block in self.blocks
         ]
-        return Costs(blocks, int(self.head * factor), int(self.beside * factor), self.gradients)
+        return Costs(
+            blocks, int(self.head * factor), int(self.outside_blocks * factor), self.gradients
+        )
 
     def with_slack(self, slack: float) -> "Costs":
         """Give the costs with higher peaks. The head runs once, and so strays less."""
@@ -68,15 +70,15 @@ class Overhead(NamedTuple):
         """Give the costs of all those backward passes and updates, from the costs of one pass."""
         if self.holds_gradients and self.micro_batches == 1:
             return costs
-        count, held = self.micro_batches, costs.beside - costs.gradients
-        beside, sums = count * held, self._sums(costs.gradients)
+        count, held = self.micro_batches, costs.outside_blocks - costs.gradients
+        outside, sums = count * held, self._sums(costs.gradients)
         if self.passes > 1:  # The second one's first gradients wait for the norm.
-            beside += max([sums, *(self._sums(block.gradients) for block in costs.blocks[-1:])])
+            outside += max([sums, *(self._sums(block.gradients) for block in costs.blocks[-1:])])
         blocks = list(map(self._side_by_side, costs.blocks))
         head = max(costs.head - held + sums * (count > 1), sums + self.update)
         # While another pass is to come, every block holds what it keeps, as at the head.
         works = [block.work for block in blocks if count * self.passes > 1]
-        return Costs(blocks, beside + max([head, *works]), beside)
+        return Costs(blocks, outside + max([head, *works]), outside)
 
     def _side_by_side(self, block: BlockCost) -> BlockCost:
         count, sums = self.micro_batches, self._sums(block.gradients)

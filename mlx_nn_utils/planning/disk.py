@@ -54,9 +54,9 @@ class OnDisk(NamedTuple):
                 return *found, reading, blocks + self.others * micro_batches
         return None
 
-    def ample_budget(self, costs: Costs, overhead: Overhead, micro_batches: int) -> int:
+    def comfortable_budget(self, costs: Costs, overhead: Overhead, micro_batches: int) -> int:
         """Give the budget from which on memory is better spent on keeping weights."""
-        return least_budget(costs, next(self.ways(overhead, micro_batches))[1], is_ample=True)
+        return least_budget(costs, next(self.ways(overhead, micro_batches))[1], is_comfortable=True)
 
     def _read_by_blocks(self, costs: Costs, ways: Strategies, passes: int) -> int:
         total = 0

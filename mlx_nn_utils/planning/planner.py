@@ -38,7 +38,7 @@ _JITTER = 1.02
 """What small buffers add to another measurement of the same batch."""
 
 
-class Workload(NamedTuple):
+class PlannedStep(NamedTuple):
     """What the planner needs to know of a step."""
 
     trace: Callable[[Any, Hooks], tuple[mx.array, list[Weights]]]
@@ -61,8 +61,8 @@ class Planner(FixedPlan):
         has_room: Whether it would fit even if all its blocks ran at once.
     """
 
-    def __init__(self, model: nn.Module, budget: int, workload: Workload, advice: Advice) -> None:
-        self._model, self.budget, self._workload, self._advice = model, budget, workload, advice
+    def __init__(self, model: nn.Module, budget: int, step: PlannedStep, advice: Advice) -> None:
+        self._model, self.budget, self._step, self._advice = model, budget, step, advice
         self._setting: object = None
         self._measured: dict[Shapes, Costs] = {}
         self._plans: dict[Shapes, tuple[Plan, Costs]] = {}
@@ -83,7 +83,7 @@ class Planner(FixedPlan):
         works = [costs.head, *(block.work for block in costs.blocks)]
         all_at_once = self.plan.predicted + sum(works)
         has_room = all_at_once < self.budget and not any(self.plan.reading)
-        self.has_room = all(self._workload.gathered(has_room))
+        self.has_room = all(self._step.gathered(has_room))
         # MLX starts to wait only once it is past its limit.
         lower_limit(max(self._limit - max(works), self._resident))
         ways, reading = self.plan.ways, self.plan.reading
@@ -93,7 +93,7 @@ class Planner(FixedPlan):
 
     @contextmanager
     def holding(self, batch: Any) -> Iterator[None]:
-        eval_arrays(self._model.state, self._workload.state(), snapshot_of_data(batch).arrays)
+        eval_arrays(self._model.state, self._step.state(), snapshot_of_data(batch).arrays)
         mx.synchronize()
         self._resident, self._watched, self._peak = mx.get_active_memory(), [], 0
         state, token = self._state_bytes(), ceiling.set(self._resident + self.budget)
@@ -126,16 +126,18 @@ class Planner(FixedPlan):
         shapes = self._shapes_of(batch)
         self._measured[shapes] = costs
 
-    def ample(self) -> int:
+    def comfortable_budget(self) -> int:
         """Give the budget in which all that was measured reads from disk in the fastest way."""
-        disk, count = OnDisk.of(self._model), self._workload.micro_batches
-        return max(disk.ample_budget(c, self.overhead(), count) for c in self._measured.values())
+        disk, count = OnDisk.of(self._model), self._step.micro_batches
+        return max(
+            disk.comfortable_budget(c, self.overhead(), count) for c in self._measured.values()
+        )
 
     def overhead(self) -> Overhead:
         """Count what the step needs beside its passes."""
         token = ceiling.set(self.budget)  # Under a budget, an update takes smaller parts.
         try:
-            return self._workload.overhead()
+            return self._step.overhead()
         finally:
             ceiling.reset(token)
 
@@ -151,7 +153,7 @@ class Planner(FixedPlan):
         foreign = [x for x in trees.leaves(batch) if not isinstance(x, mx.array)]
         arrays = [*snapshot_of_data(batch).arrays[1:], *foreign]
         shapes = tuple(tuple(x.shape) for x in arrays if hasattr(x, "shape"))
-        if len(set(map(str, each := self._workload.gathered(shapes)))) > 1:
+        if len(set(map(str, each := self._step.gathered(shapes)))) > 1:
             raise ValueError(
                 f"{self._advice.who} Ranks that share a layer must run it by one plan, but their "
                 f"batches have the shapes {each}. Pad them to one shape."
@@ -190,29 +192,29 @@ class Planner(FixedPlan):
     def _measure(self, batch: Any, shapes: Shapes) -> Costs:
         self.note_peak()
         mx.reset_peak_memory()
-        profiler = Profiler(self._model, self._workload.compiler)
-        self._measured[shapes] = profiler.costs(partial(self._workload.trace, batch))
+        profiler = Profiler(self._model, self._step.compiler)
+        self._measured[shapes] = profiler.costs(partial(self._step.trace, batch))
         self._peak = max(self._peak, profiler.peak - self._resident)
         gc.collect()  # Cycles among the recorded calls would hold the weights of this step.
         return self._measured[shapes]
 
     def _chosen(self, shapes: Shapes, costs: Costs) -> tuple[Plan, Costs] | None:
-        workload, disk = self._workload, OnDisk.of(self._model)
-        own = disk.choose(costs, workload.overhead(), workload.micro_batches, self.budget)
-        if not all(found := workload.gathered(own)):
+        step, disk = self._step, OnDisk.of(self._model)
+        own = disk.choose(costs, step.overhead(), step.micro_batches, self.budget)
+        if not all(found := step.gathered(own)):
             return None
         ways, peak, reading, read = found[0]
         return Plan(shapes, ways, self.budget, peak, None, Reading(*reading), read), costs
 
     def _least(self, costs: Costs) -> int:
-        least = max(self._workload.gathered(least_budget(costs, self._workload.overhead())))
+        least = max(self._step.gathered(least_budget(costs, self._step.overhead())))
         return int(least * _JITTER)
 
     def _state_bytes(self) -> int:
-        return sum(getattr(x, "nbytes", 0) for x in trees.leaves(self._workload.state()))
+        return sum(getattr(x, "nbytes", 0) for x in trees.leaves(self._step.state()))
 
     def _cure(self, costs: Costs, least: int) -> str:
-        if self._workload.overhead().at_the_end > 0.9 * least:
+        if self._step.overhead().at_the_end > 0.9 * least:
             return "Most is the gradients: pass update_in_backward=True, or train fewer weights."
         cure = (
             "Smaller batches would help, or micro_batches if the loss is a mean over rows that do "

@@ -2,8 +2,8 @@
 
 Note [Milestones]
 A memory limit is no barrier: Metal looks at it only when it commits a command buffer, and the CPU
-after every tenth task. So under a tight budget, each call of a block lists a token for its result,
-and one for its gradients. The step evaluates them one by one. Blocks then run as they were
+after every tenth task. So under a tight budget, each call of a block lists a barrier for its
+result, and one for its gradients. The step evaluates them one by one. Blocks then run as they were
 measured: alone, even where they do not depend on each other, and from an empty queue.
 """
 

@@ -37,10 +37,10 @@ class KeepingRegion(Region):
     _kept: list[_Kept]
     _hook: "_Hook"
 
-    def run(self, token: mx.array | None = None) -> tuple[Any, Arrays]:
+    def run(self, wait_for: mx.array | None = None) -> tuple[Any, Arrays]:
         self._kept = []
         self._hook = _Store(self._kept)
-        return super().run(token)
+        return super().run(wait_for)
 
     def as_call(self) -> Call:
         outline = trees.map_leaves(lambda _: None, self._kept)
@@ -68,9 +68,9 @@ class _KeptCall(KeepingRegion):
         self.modules = [e.obj for e in self.snapshot.entries if id(e.obj) in chosen]
         self._stored, self._kept = kept
 
-    def run(self, token: mx.array | None = None) -> tuple[Any, Arrays]:
+    def run(self, wait_for: mx.array | None = None) -> tuple[Any, Arrays]:
         self._hook = _Reuse(self.modules, self._kept)
-        result, handles = Region.run(self, token)
+        result, handles = Region.run(self, wait_for)
         require_alike(self._stored, _floats(result))
         self._by_node = dict(zip(map(node_id, _floats(result)), self._stored, strict=True))
         return result, handles

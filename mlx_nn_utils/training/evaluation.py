@@ -16,7 +16,7 @@ from ..offloading.hooks import watching_files
 from ..precision import eval_arrays
 from ..rows import require_count
 from ..state.boundary import Opaque
-from .gradients.losses import Loss
+from .gradients.losses import ModelLoss
 from .gradients.source import GradientSource, added, divided, weighted
 from .options import require_kinds
 from .transaction import Transaction, interrupt_deferred
@@ -76,7 +76,7 @@ def make_eval_step(
     require_kinds(_WHO, model=model, loss_fn=loss_fn, averager=averager)
     require_count(micro_batches, f"{_WHO} micro_batches")
     advice, replicas = Advice(_WHO), Replicas(model, averager, _WHO)
-    loss = Loss(model, loss_fn, _WHO)
+    loss = ModelLoss(model, loss_fn, _WHO)
     trace = (Compiled if compile else Eager)(loss.evaluate, advice)
     return EvalStep(GradientSource(loss, trace, micro_batches, replicas, advice, "evaluate"))
 

@@ -38,7 +38,7 @@ def require_kinds(who: str, **arguments: Any) -> None:
             raise TypeError(f"{who} {name} must be {wanted}, but is {type(value).__name__}.")
 
 
-class Options(NamedTuple):
+class StepOptions(NamedTuple):
     """The options of :func:`make_train_step`."""
 
     remat_policy: Policy | None

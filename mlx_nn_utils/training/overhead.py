@@ -3,7 +3,7 @@
 from ..distributed.replicas import Replicas
 from ..norms import PARTS, in_parts
 from ..planning.costs import Overhead
-from .options import Options
+from .options import StepOptions
 from .update.chain import Chain, state_bytes
 
 _BUCKETS = 3 * 2**24
@@ -18,7 +18,7 @@ def state_bytes_of(chain: Chain, replicas: Replicas) -> int:
     return min(sum(sizes), sum(sizes) // ranks + max(sizes, default=0))
 
 
-def overhead_of(chain: Chain, options: Options, replicas: Replicas) -> Overhead:
+def overhead_of(chain: Chain, options: StepOptions, replicas: Replicas) -> Overhead:
     """Count the gradients, their sums and buckets, and the update's temporaries."""
     weights = chain.trainable().weights
     sizes = {name: x.size for name, x in weights.items()}

@@ -18,20 +18,20 @@ from ..modules.ties import Ties
 from ..offloading.hooks import watching_files
 from ..planning.fixed import FixedPlan, check_policy
 from ..planning.plan import Plan
-from ..planning.planner import Planner, Workload
+from ..planning.planner import PlannedStep, Planner
 from ..policies import Policy, nothing_saveable
 from ..rows import require_count
 from ..state.boundary import Opaque
+from .checkpoints.runs import Checkpoints
 from .gradients.batches import Batch, split_batch
-from .gradients.losses import Loss
+from .gradients.losses import ModelLoss
 from .gradients.source import GradientSource
 from .gradients.splitting import check_split
-from .options import SWITCHES, Options, require_kinds
+from .options import SWITCHES, StepOptions, require_kinds
 from .overhead import overhead_of, state_bytes_of
-from .saving.runs import SavedRuns
 from .transaction import Transaction, interrupt_deferred
 from .update.chain import Chain, Optimize
-from .update.schedule import Schedule
+from .update.loop import UpdateLoop
 
 _WHO = "[make_train_step]"
 
@@ -106,7 +106,7 @@ def make_train_step(
     require_kinds(_WHO, **dict(zip(SWITCHES, switches, strict=True)))
     require_count(micro_batches, f"{_WHO} micro_batches")
     given = remat_policy, micro_batches, max_grad_norm, averager, compile, tied
-    return TrainStep(model, loss_fn, optimizer, Options(*given, *switches, memory_budget))
+    return TrainStep(model, loss_fn, optimizer, StepOptions(*given, *switches, memory_budget))
 
 
 class TrainStep(Opaque):
@@ -116,7 +116,7 @@ class TrainStep(Opaque):
     """
 
     def __init__(
-        self, model: nn.Module, loss_fn: Any, optimizer: Optimizer, options: Options
+        self, model: nn.Module, loss_fn: Any, optimizer: Optimizer, options: StepOptions
     ) -> None:
         advice, replicas = Advice(_WHO), Replicas(model, options.averager, _WHO)
         if fault := options.fault(replicas):
@@ -126,7 +126,7 @@ class TrainStep(Opaque):
         self._compiler = partial(Compiled if options.compile else Eager, advice=advice)
         optimize = Optimize(model, optimizer, options.tied)
         self._chain = Chain(optimize, options.stages(optimize, replicas), self._compiler)
-        self._loss = Loss(model, loss_fn, _WHO, options.tied, options.update_in_backward)
+        self._loss = ModelLoss(model, loss_fn, _WHO, options.tied, options.update_in_backward)
         self._loss.scale = self._chain.scale
         if replicas.average_in_backward:
             self._loss.rank_factor = replicas.sharded.rank_factor
@@ -134,9 +134,9 @@ class TrainStep(Opaque):
         call = self._compiler(self._loss.differentiate)
         trace = partial(_trace, call, self._planner, self._chain, options.update_in_backward)
         self._source = GradientSource(self._loss, trace, options.micro_batches, replicas, advice)
-        self._schedule = Schedule(self._chain, replicas, advice)
+        self._update = UpdateLoop(self._chain, replicas, advice)
         self._ties = Ties(model) if options.tied else None
-        self._runs = SavedRuns(self._chain, loss_fn, replicas, self._ties)
+        self._runs = Checkpoints(self._chain, loss_fn, replicas, self._ties)
         self._cache = BufferCache()
         self._is_split_checked = options.micro_batches == 1
 
@@ -151,7 +151,7 @@ class TrainStep(Opaque):
                     self._is_split_checked = True
                 result = self._source(batch, undo)
                 self._planner.note_peak()
-                norm, skipped = self._schedule(result, undo)
+                norm, skipped = self._update(result, undo)
             self._replicas.note_agreed(self._chain.optimizer.state)
             self._cache.note_shapes(trees.leaves(batch))
         return StepResult(result.loss, mx.array(result.weight), norm, result.metrics, skipped)
@@ -207,8 +207,8 @@ class TrainStep(Opaque):
             gathered = self._replicas.sharded.gathered
             compiler = self._compiler if options.compile else None
             count, state = options.micro_batches, self._chain.state
-            workload = Workload(trace, compiler, overhead, state, gathered, count)
-            return Planner(model, int(options.memory_budget), workload, advice)
+            step = PlannedStep(trace, compiler, overhead, state, gathered, count)
+            return Planner(model, int(options.memory_budget), step, advice)
         if options.remat_policy is not None:
             check_policy(model, options.remat_policy, advice)
         elif options.update_in_backward and options.micro_batches > 1:
@@ -248,6 +248,6 @@ def planner_of(step: TrainStep) -> Planner:
     return step._planner
 
 
-def _trace_to_measure(loss: Loss, chain: Chain, batch: Batch, hooks: Any) -> Any:
+def _trace_to_measure(loss: ModelLoss, chain: Chain, batch: Batch, hooks: Any) -> Any:
     outcome = loss.differentiate(batch, hooks, loss.in_order and chain.needs_norm)
     return outcome.loss, [gradients for gradients, _ in outcome.passes]

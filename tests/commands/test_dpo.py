@@ -74,8 +74,8 @@ def test_two_updates_are_those_of_a_plain_dpo(streams, dpo, small, monkeypatch, 
 
     if streams:
         monkeypatch.setattr("mlx_nn_utils.lm.streaming._CPU_SLICE", 16)
-        monkeypatch.setattr("mlx_nn_utils.lm.savings.Savings.__iter__", lambda _: iter([(1, 1)]))
-        monkeypatch.setattr("mlx_nn_utils.commands.finetune.memory._ROOMY", math.inf)
+        monkeypatch.setattr("mlx_nn_utils.lm.chunking.Chunker.__iter__", lambda _: iter([(1, 1)]))
+        monkeypatch.setattr("mlx_nn_utils.finetune.memory._ROOMY", math.inf)
     sizes = "--batch-size 3 --grad-accumulation-steps 2 --iters 4 --fine-tune-type full"
     trained = ours(*dpo, *SGD, *sizes.split(), "--learning-rate", "0.01")
     assert ("streamed" in capsys.readouterr().out) == streams

@@ -61,7 +61,7 @@ def test_a_quarter_of_the_weights_gives_the_adapters_of_the_run_in_memory(flags,
 
 
 def test_a_file_that_changes_during_the_run_is_one_line(flags, deep, capsys, monkeypatch):
-    from mlx_nn_utils.commands.finetune.loop import Loop
+    from mlx_nn_utils.finetune.loop import Loop
 
     flags += ["--model", str(shutil.copytree(deep / "float32", "model")), "--num-layers", "1"]
     monkeypatch.setattr(Loop, "_report", lambda *_: Path("model/model.safetensors").touch())

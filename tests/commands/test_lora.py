@@ -76,7 +76,7 @@ def test_accumulation_is_weighted_by_tokens(flags):
 def test_ctrl_c_saves_and_resuming_ends_on_the_same_bits(
     more, flags, tmp_path, monkeypatch, capsys
 ):
-    from mlx_nn_utils.commands.finetune.loop import Loop
+    from mlx_nn_utils.finetune.loop import Loop
 
     (tmp_path / "options.yaml").write_text(YAML.replace("dropout: 0.0", "dropout: 0.2"))
     flags += [*more.split(), "--iters", "8", "-c", "options.yaml", "--master-weights"]

@@ -10,8 +10,8 @@ pytest.importorskip("mlx_lm.cli_ui")
 
 from mlx_lm import convert, lora
 
-from mlx_nn_utils.commands.finetune import models
-from mlx_nn_utils.commands.finetune.options import SCHEMA, complete, flag, parse
+from mlx_nn_utils.finetune import pretrained
+from mlx_nn_utils.finetune.options import SCHEMA, complete, flag, parse
 
 pytestmark = pytest.mark.usefixtures("flags")
 
@@ -111,7 +111,7 @@ def test_a_file_that_trusts_remote_code_is_named(capsys):
 
 
 def test_missing_data_is_named_before_the_model_is_downloaded(flags, capsys, monkeypatch):
-    monkeypatch.setattr(models, "_download", None)
+    monkeypatch.setattr(pretrained, "folder_of", None)
     for name in ("nowhere", "./nowhere"):
         assert f"--data {name}" in refusal(capsys, *flags, "--data", name)
 

@@ -12,8 +12,8 @@ pytest.importorskip("mlx_lm.cli_ui")
 from mlx_lm.utils import load_tokenizer
 from tokenizers.processors import TemplateProcessing
 
-from mlx_nn_utils.commands.finetune.data.encoding import Encoder
-from mlx_nn_utils.commands.finetune.data.formats import BadRow, parse
+from mlx_nn_utils.finetune.data.encoding import Encoder
+from mlx_nn_utils.finetune.data.formats import BadRow, parse
 
 ENDS = dict.fromkeys(TEMPLATES, "<|im_end|>") | {"Llama 3": "<eot>", "Gemma": "<eot>"}
 ENDS["plain"] = "\n\n"

@@ -28,7 +28,7 @@ from .lookups import lookups_without_zeros
 _RETURNS = "loss_fn must return loss, (loss, weight) or (loss, weight, metrics)"
 
 Milestones = list[mx.array | ReadAhead | str]
-"""Tokens to evaluate in this order, and between them the names of the weights that are reached."""
+"""Barriers to evaluate in order, and between them the names of the weights that are reached."""
 
 
 class Outcome(NamedTuple):
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(eq=False)
-class Loss:
+class ModelLoss:
     """The user's loss on a model.
 
     Attributes:

@@ -36,7 +36,7 @@ from ...state.entries import modules_among
 from ...state.snapshot import Snapshot
 from ..transaction import Transaction
 from .batches import Batch, MicroBatch, split_batch
-from .losses import Loss, Milestones, Outcome
+from .losses import Milestones, ModelLoss, Outcome
 from .splitting import refuse_batch_norms
 
 Groups = list[list[str]]
@@ -84,34 +84,34 @@ class Gradients:
             self.means |= means
             self._reductions[group[0]] = reduce
 
-    def evaluate(self, group: list[str], beside: Any = (), is_final: bool = True) -> None:
+    def evaluate(self, group: list[str], also: Any = (), is_final: bool = True) -> None:
         """Take each micro-batch's backward pass as far as ``group``, and evaluate its sums."""
         for milestones, reached, gradients, sums in self._pending:
-            # A weight's name comes after its gradient's token, and one of each layer is enough.
+            # A weight's name comes after its gradient's barrier, and one of each layer is enough.
             layers = {name.rpartition(".")[0] for name in group} - reached
             while milestones and layers:
                 if isinstance(milestone := milestones.popleft(), str):
                     reached.add(layer := milestone.rpartition(".")[0])
                     layers.discard(layer)
                 else:
-                    reach(milestone, beside)
-                    beside = ()
+                    reach(milestone, also)
+                    also = ()
             if own := [gradients.pop(name) for name in group if name in gradients]:
-                eval_arrays(beside, own)
+                eval_arrays(also, own)
             del own
-            self._evaluate_sums({name: sums.pop(name) for name in group if name in sums}, beside)
+            self._evaluate_sums({name: sums.pop(name) for name in group if name in sums}, also)
         if is_final and group and group[0] in self._reductions:
             self._reductions.pop(group[0])()
-        self._evaluate_sums({name: self.means[name] for name in group if is_final}, beside)
-        eval_arrays(beside)
+        self._evaluate_sums({name: self.means[name] for name in group if is_final}, also)
+        eval_arrays(also)
 
-    def _evaluate_sums(self, sums: Weights, beside: Any) -> None:
+    def _evaluate_sums(self, sums: Weights, also: Any) -> None:
         if self._in_lockstep:
             for part in in_fine_parts({name: x.size for name, x in sums.items()}):
                 eval_arrays([self._first.pop(name) for name in part if name in self._first])
                 eval_arrays([sums[name] for name in part])
         elif sums:
-            eval_arrays(beside, list(sums.values()))
+            eval_arrays(also, list(sums.values()))
 
     def take(self, group: list[str]) -> Weights:
         """Evaluate a group's means, and give them away."""
@@ -135,20 +135,20 @@ class GradientSource(Opaque):
 
     Attributes:
         trace: Gives the :class:`Outcome` of a micro-batch, and first shows ``before`` its state.
-        occasion: "step", or "evaluate" if the trace puts all modules into eval mode.
+        phase: "step", or "evaluate" if the trace puts all modules into eval mode.
     """
 
-    loss: Loss
+    loss: ModelLoss
     trace: Callable[..., Outcome]
     micro_batches: int
     replicas: Replicas
     advice: Advice
-    occasion: str = "step"
+    phase: str = "step"
 
     def __call__(self, batch: Batch, undo: Transaction) -> BatchResult:
         """Evaluate the loss, the metrics and the first group. Modules' changes go into ``undo``."""
         replicas, state = self.replicas, _ModuleState(self, undo)
-        with replicas.sync(self.occasion) as report:
+        with replicas.sync(self.phase) as report:
             results, own, groups, passes = self._accumulate(batch, state)
             written = state.buffers.written() if state.buffers else {}
             if replicas.are_several:
@@ -235,7 +235,7 @@ class GradientSource(Opaque):
                 f"{self.loss.who} loss_fn gave the weight {weight}. The second value must be what "
                 "the loss is a mean over, such as a count of tokens; metrics come third."
             )
-        is_weighed = self.replicas.are_several or self.occasion == "evaluate"
+        is_weighed = self.replicas.are_several or self.phase == "evaluate"
         if part.doubt and (self.micro_batches > 1 or (outcome.weight is None and is_weighed)):
             self.advice.warn_once(
                 "rows",
@@ -275,10 +275,10 @@ class _ModuleState:
         self._undo.protect(partial(reads.restore_within, self._modules))
         if source.replicas.are_several:
             self.buffers = Buffers(source.loss.model, self._modules)
-        if source.occasion == "step":
+        if source.phase == "step":
             check_stock_checkpoints(source.loss.model, reads, self._modules, source.advice)
         if source.micro_batches > 1:
-            refuse_batch_norms(source.loss, self._modules, source.occasion == "step")
+            refuse_batch_norms(source.loss, self._modules, source.phase == "step")
 
     def arrays(self) -> list[Any]:
         """Give what to evaluate, so that no graph grows from step to step."""

@@ -15,13 +15,13 @@ from ...state.boundary import marked_ids
 from ...state.entries import modules_among
 from ...state.snapshot import Snapshot, snapshot_of_call
 from .batches import Batch, MicroBatch, split_batch
-from .losses import Loss
+from .losses import ModelLoss
 
 _SMALL_LOSS = 0.05
 """A smaller loss may be a difference of larger terms, and have their rounding."""
 
 
-def refuse_batch_norms(loss: Loss, modules: list[nn.Module], is_training: bool) -> None:
+def refuse_batch_norms(loss: ModelLoss, modules: list[nn.Module], is_training: bool) -> None:
     """Raise if one of the modules that the loss reaches takes statistics over the batch."""
     for norm in (m for m in modules if isinstance(m, nn.BatchNorm)):
         if (is_training and norm.training) or "running_mean" not in norm:
@@ -33,7 +33,9 @@ def refuse_batch_norms(loss: Loss, modules: list[nn.Module], is_training: bool) 
             )
 
 
-def check_split(loss: Loss, batch: Batch, count: int, planner: FixedPlan, advice: Advice) -> None:
+def check_split(
+    loss: ModelLoss, batch: Batch, count: int, planner: FixedPlan, advice: Advice
+) -> None:
     """Warn if the micro-batches give another loss than they do when joined in pairs.
 
     It takes forward passes in eval mode, and only where they fit and leave no trace.
@@ -66,12 +68,12 @@ def _can_be_undone(state: Snapshot) -> bool:
     return not (state.unrepeatable or is_marked or any(isinstance(x, Iterator) for x in held))
 
 
-def _mean(loss: Loss, parts: list[MicroBatch], before: Snapshot) -> float:
+def _mean(loss: ModelLoss, parts: list[MicroBatch], before: Snapshot) -> float:
     values = [_value(loss, part, before) for part in parts]
     return sum(x * weight for x, weight in values if weight) / sum(weight for _, weight in values)
 
 
-def _value(loss: Loss, part: MicroBatch, before: Snapshot) -> tuple[float, float]:
+def _value(loss: ModelLoss, part: MicroBatch, before: Snapshot) -> tuple[float, float]:
     """Give the loss and its weight; or NaN for a loss that draws random numbers."""
     try:
         outcome = loss.evaluate(part.batch)

@@ -8,9 +8,10 @@ import mlx.core as mx
 from mlx_lm.tuner.callbacks import TrainingCallback, get_reporting_callbacks
 from tqdm import tqdm
 
-from ...training.evaluation import EvalResult
-from ...training.step import StepResult
-from .options import Options, refusing
+from ..training.evaluation import EvalResult
+from ..training.step import StepResult
+from .errors import refusing
+from .options import Options
 
 
 class Reports:

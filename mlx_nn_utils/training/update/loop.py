@@ -44,7 +44,7 @@ _NO_WEIGHT = Skip("no weight", "the weight, loss_fn's second value, was 0. Check
 _ELSEWHERE = Skip("bad update", "the update would not be finite on another rank.")
 
 
-class Schedule(Opaque):
+class UpdateLoop(Opaque):
     """Takes a batch's gradients through a chain."""
 
     def __init__(self, chain: Chain, replicas: Replicas, advice: Advice) -> None:

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ..options import Options, Refusal, refusing
+from ..errors import Error, refusing
+from ..options import Options
 from .formats import BadRow
 
 SPLITS = ("train", "valid", "test")
@@ -44,7 +45,7 @@ def find(options: Options) -> Sources:
         if not any(next(source.rows(), None) for source in found.get(split, [])):
             where = Path(options.data, f"{split}.jsonl")
             named = where if where.parent.is_dir() else f"--data {options.data}"
-            raise Refusal(f"--{split} needs rows in {named}, which is missing or empty.")
+            raise Error(f"--{split} needs rows in {named}, which is missing or empty.")
     return {split: found.get(split, []) for split in SPLITS}
 
 
@@ -59,18 +60,18 @@ def each_row(sources: list[Source], fn: Callable[..., _Result]) -> Iterator[_Res
                 first = first or row
                 yield fn(row, first, source.options)
             except BadRow as fault:
-                raise Refusal(f"{place}: {fault}.") from None
+                raise Error(f"{place}: {fault}.") from None
 
 
 def _on_disk(options: Options, used: list[str]) -> Sources:
     path = Path(options.data)
     if not path.exists():
-        raise Refusal(f"--data {options.data} does not exist. Name a file, or a folder of them.")
+        raise Error(f"--data {options.data} does not exist. Name a file, or a folder of them.")
     if path.is_dir():
         named = {split: [path / f"{split}{suffix}" for suffix in _SUFFIXES] for split in used}
         files = {split: list(filter(Path.exists, named[split]))[:1] for split in used}
     elif options.train and options.test:
-        raise Refusal("--train with --test needs a folder with train.jsonl and test.jsonl.")
+        raise Error("--train with --test needs a folder with train.jsonl and test.jsonl.")
     else:
         files = {used[0]: [path]}
     return {s: [Source(str(f), partial(_read, f), options) for f in files[s]] for s in files}
@@ -94,7 +95,7 @@ def _loaded(text: str, path: Path, line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise Refusal(
+        raise Error(
             f"{path}, line {line + error.lineno - 1}: not JSON at column {error.colno} "
             f"({error.msg}). Write one object a line, or one array of objects."
         ) from None
@@ -108,7 +109,7 @@ def _on_the_hub(options: Options, used: list[str]) -> Sources:
     try:
         from datasets import load_dataset
     except ModuleNotFoundError as error:
-        raise Refusal(
+        raise Error(
             f"--data {options.data} is no file or folder here. Name one, or for a dataset on the "
             f"hub, run: pip install {error.name}"
         ) from None

@@ -35,7 +35,7 @@ _TREES = {"state": "", "masters": transfer.MASTERS, "writes": ""}
 """The fields that hold trees, and the paths that their arrays stand under."""
 
 
-class SavedRuns(Opaque):
+class Checkpoints(Opaque):
     """Saves and loads the state of one step function."""
 
     def __init__(self, chain: Chain, loss_fn: Any, replicas: Replicas, ties: Ties | None) -> None:

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ...lm.probing import blocks_of
-from ...precision import is_half
-from ...trees import leaves, nbytes
+from ..lm.probing import blocks_of
+from ..precision import is_half
+from ..trees import leaves, nbytes
 from .options import Options
 from .outputs import Progress
 from .ranks import on_any_rank

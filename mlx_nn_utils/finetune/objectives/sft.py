@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ....lm.losses import Loss
+from ...lm.losses import NextTokenLoss
 from ..data import formats
 from ..data.encoding import Encoded
 from .base import Arguments, Objective
@@ -30,9 +30,9 @@ class Supervised(Objective):
         return mx.ones((rows, length), mx.int32), mx.ones((rows, length - 1), mx.bool_), None
 
     @staticmethod
-    def loss(head: Loss, model: Any, /, *arguments: Any) -> Any:
+    def loss(head: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
         tokens, mask, bound = arguments
-        return head.of_at_most(bound and bound * len(tokens), model, tokens, mask=mask)
+        return head.with_max_targets(bound and bound * len(tokens), model, tokens, mask=mask)
 
     @cached_property
     def _most_targets(self) -> dict[int, int]:

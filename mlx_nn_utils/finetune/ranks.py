@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ...distributed.agreement import gather
+from ..distributed.agreement import gather
 
 
 def most_of_ranks(number: int) -> int:

@@ -13,20 +13,23 @@ from typing import Any
 import mlx.core as mx
 from mlx.optimizers import Optimizer
 
-from ..._mlx.limits import short_of_the_limit
-from ...lm.losses import Loss
-from ...training.evaluation import EvalResult, make_eval_step
-from ...training.step import TrainStep
+from .._mlx.limits import short_of_the_limit
+from ..lm.losses import NextTokenLoss
+from ..training.evaluation import EvalResult, make_eval_step
+from ..training.step import TrainStep
+from .errors import Error
 from .models import trained_checksum
 from .objectives.base import Objective
-from .options import Options, Refusal
+from .options import Options
 from .outputs import Outputs, Progress
 from .ranks import on_any_rank
 from .reports import Reports
 
 
 @short_of_the_limit()
-def evaluate(model: Any, head: Loss, objective: Objective, split: str, count: int) -> EvalResult:
+def evaluate(
+    model: Any, head: NextTokenLoss, objective: Objective, split: str, count: int
+) -> EvalResult:
     """Give the means over so many batches, or over all for -1."""
     step = make_eval_step(model, partial(objective.loss, head), compile=False)
     results = (step(*objective.collate(split, [each])) for each in objective.held_out(split, count))
@@ -45,7 +48,7 @@ class Loop:
     model: Any
     optimizer: Optimizer
     step: TrainStep
-    head: Loss
+    head: NextTokenLoss
     objective: Objective
     options: Options
     progress: Progress
@@ -136,7 +139,7 @@ class Loop:
         options, progress = self.options, self.progress
         is_final = iteration == options.iters or is_early
         if is_final and progress.get("untrained") == trained_checksum(self.model):
-            raise Refusal(
+            raise Error(
                 "No update changed a weight, so the result is not saved. Check the learning rate, "
                 "and any skipped updates above. 16-bit weights may need --master-weights."
             )

@@ -4,9 +4,10 @@ import json
 import warnings
 from typing import Any
 
-from ...training.saving import transfer
-from ...training.step import TrainStep
-from .options import SCHEMA, Options, Refusal, as_read_today, flag, refusing
+from ..training.checkpoints import transfer
+from ..training.step import TrainStep
+from .errors import Error, refusing
+from .options import SCHEMA, Options, as_read_today, flag
 from .outputs import Progress, all_ranks, run_folder
 
 _FREE = {
@@ -27,7 +28,7 @@ def saved_progress(options: Options) -> Progress:
     try:
         extra = transfer.read(run_folder(options), all_ranks())[0]["extra"]
     except (FileNotFoundError, ValueError) as error:
-        raise Refusal(f"Cannot --resume: {str(error).removeprefix('[load] ')}") from None
+        raise Error(f"Cannot --resume: {str(error).removeprefix('[load] ')}") from None
     return {"dtype": "stored", **extra, "settings": as_read_today(extra["settings"])}
 
 
@@ -51,10 +52,10 @@ def _require_same(options: Options, settings: dict[str, Any], saved: Progress) -
         was = then.get(name, SCHEMA[name].default if name in SCHEMA else None)
         if was != now.get(name):
             change = "has other tokens" if name == "data" else f"was {was!r}"
-            raise Refusal(f"Cannot --resume: in the saved run, {flag(name)} {change}. {_CURE}")
+            raise Error(f"Cannot --resume: in the saved run, {flag(name)} {change}. {_CURE}")
     if options.iters < saved["iteration"]:
         asked = "--epochs makes --iters" if options.epochs else "--iters is"
-        raise Refusal(
+        raise Error(
             f"Cannot --resume: {asked} {options.iters}, but the saved run has done "
             f"{saved['iteration']}. Raise it, or take a numbered copy of the adapters."
         )
@@ -64,11 +65,11 @@ def load_run(step: TrainStep, options: Options, has_same_base: bool) -> None:
     """Put the saved run in place."""
     other_base = f"Cannot --resume: --model {options.model} has other weights than the saved run's."
     if not has_same_base:
-        raise Refusal(f"{other_base} {_CURE}")
+        raise Error(f"{other_base} {_CURE}")
     try:
         with refusing("Cannot --resume", ValueError), warnings.catch_warnings():
             # Older runs have no checksum of the whole base, only the samples that load compares.
             warnings.filterwarnings("error", r"\[load\] The frozen")
             step.load(run_folder(options))
     except UserWarning:
-        raise Refusal(f"{other_base} {_CURE}") from None
+        raise Error(f"{other_base} {_CURE}") from None

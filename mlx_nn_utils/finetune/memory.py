@@ -9,20 +9,20 @@ import mlx.core as mx
 from mlx.optimizers import Adam, AdamW, Optimizer
 from mlx_lm.cli_ui import rprint
 
-from ... import BudgetError, TrainStep, lm, make_train_step
-from ...lm.estimating import Estimate
-from ...lm.head import NoCut
-from ...lm.losses import Loss
-from ...lm.savings import Saving, Savings
-from ...offloading.inplace import keep_in_memory
-from ...offloading.weights import on_disk
-from ...optimizers import Adam8bit
-from ...planning.choosing import choose_saving
-from ...planning.costs import Costs
-from ...planning.plan import in_mib
-from ...planning.strategies import KEEP
-from ...state.snapshot import snapshot_of_data
-from ...training.step import planner_of
+from .. import BudgetError, TrainStep, lm, make_train_step
+from ..lm.chunking import Chunker, Chunking
+from ..lm.estimating import Estimate
+from ..lm.head import NoCut
+from ..lm.losses import NextTokenLoss
+from ..offloading.inplace import keep_in_memory
+from ..offloading.weights import on_disk
+from ..optimizers import Adam8bit
+from ..planning.choosing import choose_chunking
+from ..planning.costs import Costs
+from ..planning.plan import in_mib
+from ..planning.strategies import KEEP
+from ..state.snapshot import snapshot_of_data
+from ..training.step import planner_of
 from .objectives.base import Objective
 from .options import Options
 from .ranks import most_of_ranks, on_any_rank
@@ -51,19 +51,19 @@ def device_budget() -> int:
     return int(info.get("max_recommended_working_set_size") or 0.75 * total)
 
 
-def savings_for(model: Any) -> Savings:
+def savings_for(model: Any) -> Chunker:
     """Give the savings of a model, with the head in chunks if one is found."""
     try:
-        return Savings(model, lm.make_loss(model))
+        return Chunker(model, lm.make_loss(model))
     except ValueError as error:
         rprint(f"Warning: the head is computed whole. {error}")
-        return Savings(model, Loss(NoCut("[lora]", type(model), "", (), 0), 2**10))
+        return Chunker(model, NextTokenLoss(NoCut("[lora]", type(model), "", (), 0), 2**10))
 
 
 def fitted_step(
     model: Any,
     optimizer: Optimizer,
-    savings: Savings,
+    savings: Chunker,
     objective: Objective,
     options: Options,
     saved: Any,
@@ -102,7 +102,7 @@ def fitted_step(
         planner_of(step_under(fastest)).assume((objective.largest(rows, length), {}), costs)
         return step_under(fastest), fastest
     try:
-        fit = choose_saving(fits, excess, length, 0) if on_any_rank(not saved) else Fit(*saved)
+        fit = choose_chunking(fits, excess, length, 0) if on_any_rank(not saved) else Fit(*saved)
     except BudgetError as error:
         least = room + error.least
         raise BudgetError(
@@ -126,7 +126,7 @@ def _roomy_costs(model: Any, rows: int, length: int, room: int) -> Costs | None:
     finally:
         before.restore()
     blocks = sum(b.work + b.options[KEEP].kept + b.gradients for b in costs.blocks)
-    return costs if _ROOMY * (blocks + costs.head + costs.beside) < room else None
+    return costs if _ROOMY * (blocks + costs.head + costs.outside_blocks) < room else None
 
 
 def step_maker(model: Any, optimizer: Optimizer, options: Options) -> Any:
@@ -142,7 +142,7 @@ def beside_weights(step: TrainStep, length: int, options: Options) -> int:
     return step.state_bytes() + _BATCH_COPIES * rows * length
 
 
-def fits_of(savings: Iterable[Saving], options: Options) -> Iterator[Fit]:
+def fits_of(savings: Iterable[Chunking], options: Options) -> Iterator[Fit]:
     """List them from the fastest on."""
     orders = [False] if options.update_in_backward else [False, True]
     return (Fit(*saving, in_backward) for saving in savings for in_backward in orders)
@@ -152,7 +152,7 @@ def keep_what_fits(model: Any, step: TrainStep, objective: Objective, options: O
     """Read as many weights for good as leave ``step`` an ample budget."""
     planner, rows = planner_of(step), rows_of(options) * options.grad_accumulation_steps
     step.least_budget(*objective.largest(rows, objective.longest))
-    keep_in_memory(model, -most_of_ranks(planner.ample() - planner.budget))
+    keep_in_memory(model, -most_of_ranks(planner.comfortable_budget() - planner.budget))
 
 
 def worded_disk(on_disk: int, resident: int) -> str:

@@ -7,19 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import mlx.optimizers as optim
 from mlx.utils import tree_flatten
 from mlx_lm.cli_ui import rprint
 from mlx_lm.tuner.utils import build_schedule, linear_to_lora_layers, load_adapters
-from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _download, load_config, load_model, load_tokenizer
 
-from ... import offload_inplace, optimizers, trees
-from ..._mlx.bits import checksum
-from ...modules.slots import array_slots
-from ...offloading.weights import as_float32, checksum_of
-from ...precision import eval_arrays, is_half
-from .options import OPTIMIZERS, Options, Refusal, refusing
+from .. import optimizers, trees
+from .._mlx.bits import checksum
+from . import pretrained
+from .errors import Error, refusing
+from .options import OPTIMIZERS, Options
 
 _OPTIMIZERS = {name.lower(): cls for name, cls in vars(optim).items() if name.lower() in OPTIMIZERS}
 _OPTIMIZERS |= {"adam8bit": optimizers.Adam8bit, "adamw8bit": optimizers.AdamW8bit}
@@ -30,74 +27,21 @@ _STEPS_ARGUMENT = {"cosine_decay": 1, "linear_schedule": 2}
 
 def load_its_tokenizer(options: Options) -> Any:
     """Give the model's tokenizer, and download no weights."""
-    try:
-        folder = _folder(options, has_weights=False)
-        settings = {"trust_remote_code": options.trust_remote_code}
-        return load_tokenizer(folder, settings, load_config(folder).get("eos_token_id"))
-    except (OSError, RuntimeError, ValueError) as error:
-        raise Refusal(f"Cannot load --model {options.model}: {error}") from None
+    return pretrained.load_tokenizer(options.model, options.trust_remote_code)
 
 
 def load_lazily(options: Options) -> Any:
     """Give the model as the run needs it, with its weights not yet read."""
-    try:
-        folder = _folder(options, has_weights=True)
-        model = load_model(folder, lazy=True, trust_remote_code=options.trust_remote_code)[0]
-    except (OSError, RuntimeError, ValueError) as error:
-        raise _unreadable(options, error) from None
+    model = pretrained.load_lazily(options.model, options.trust_remote_code)
     (_make_trainable if options.train else _add_saved_adapters)(model, options)
     return model
 
 
-def _folder(options: Options, has_weights: bool) -> Path:
-    patterns = [name for name in DEFAULT_ALLOW_PATTERNS if has_weights or "safetensors" not in name]
-    return _download(options.model, allow_patterns=patterns)
-
-
-def _unreadable(options: Options, error: Exception) -> Refusal:
-    is_damaged = isinstance(error, RuntimeError)
-    cure = " A file of weights is damaged or cut short: get it again." if is_damaged else ""
-    return Refusal(f"Cannot load --model {options.model}: {error}{cure}")
-
-
 def load_shapes(options: Options) -> Any:
     """Give the model as :func:`load_lazily` would, from its configuration if it has no weights."""
-    folder = _folder(options, has_weights=False)
-    trust = {"trust_remote_code": options.trust_remote_code}
-    model, config = load_model(folder, lazy=True, strict=False, **trust)
-    if not any(folder.glob("model*.safetensors")):
-        if packing := config.get("quantization"):
-            size = packing["group_size"]
-
-            def is_packed(path: str, module: Any) -> Any:
-                is_able = hasattr(module, "to_quantized") and not module.weight.shape[-1] % size
-                return is_able and packing.get(path, True)
-
-            mode = packing.get("mode", "affine")
-            nn.quantize(model, size, packing["bits"], mode=mode, class_predicate=is_packed)
-        settings = config.get("text_config", {}) | config
-        dtype = settings.get("dtype") or settings.get("torch_dtype") or "float32"
-        model.set_dtype(getattr(mx, dtype))
+    model = pretrained.load_shapes(options.model, options.trust_remote_code)
     _make_trainable(model, options)
     return model
-
-
-def read_weights(model: Any, options: Options, dtype: str, is_on_disk: bool) -> int:
-    """Read the weights one at a time, and give a checksum of the frozen ones as they are stored."""
-    trainable, facts = dict(tree_flatten(model.trainable_parameters())).keys(), []
-    try:
-        if is_on_disk:
-            rprint("The weights do not fit, so they stay on disk. Verifying them.", flush=True)
-            with refusing("Cannot leave the weights on disk. Raise --memory-budget", ValueError):
-                offload_inplace(model, _folder(options, has_weights=True))
-        for name, slot in sorted(array_slots(model).items()):
-            facts += [] if name in trainable else [(name, checksum_of(slot.get()))]
-            if dtype == "float32" and is_half(slot.get()):
-                slot.set(as_float32(slot.get()))
-            eval_arrays(slot.get())
-    except RuntimeError as error:
-        raise _unreadable(options, error) from None
-    return zlib.crc32(repr(facts).encode())
 
 
 def trained_checksum(model: Any) -> int:
@@ -109,7 +53,7 @@ def trained_checksum(model: Any) -> int:
 def _make_trainable(model: Any, options: Options) -> None:
     """Freeze the model, and then add adapters to its last blocks, or unfreeze them."""
     if options.num_layers > len(model.layers):
-        raise Refusal(
+        raise Error(
             f"--num-layers is {options.num_layers}, but the model has {len(model.layers)}. "
             "The default is 16. Pass -1 for all."
         )
@@ -123,7 +67,7 @@ def _make_trainable(model: Any, options: Options) -> None:
         for block in model.layers[-max(options.num_layers, 0) :]:
             block.unfreeze()
         if any(x.dtype == mx.uint32 for x in trees.leaves(model.trainable_parameters())):
-            raise Refusal(
+            raise Error(
                 f"--model {options.model} is quantized, and quantized weights have no gradient. "
                 "Use --fine-tune-type lora, or convert it with mlx_lm.convert --dequantize."
             )
@@ -149,7 +93,7 @@ def _add_adapters(model: Any, options: Options) -> None:
     with refusing(f"Cannot add adapters with {options.lora_parameters}", TypeError, ValueError):
         linear_to_lora_layers(model, options.num_layers, options.lora_parameters, is_dora)
     if not tree_flatten(model.trainable_parameters()):
-        raise Refusal("No key in lora_parameters names a layer, so nothing would be trained.")
+        raise Error("No key in lora_parameters names a layer, so nothing would be trained.")
 
 
 def take_trained_scale(options: Options, saved: dict[str, Any] | None) -> None:
@@ -177,7 +121,7 @@ def _load_trained(model: Any, file: str) -> None:
     for name, weight in weights.items():
         if name not in own or own[name].shape != weight.shape:
             here = f"the shape {own[name].shape}" if name in own else "no such weight"
-            raise Refusal(
+            raise Error(
                 f"--resume-adapter-file {file} has {name} of the shape {weight.shape}, and this "
                 f"model has {here}. Use the model, --fine-tune-type, --num-layers and "
                 "lora_parameters that made it."
@@ -191,7 +135,7 @@ def _add_saved_adapters(model: Any, options: Options) -> None:
         if options.adapter_path:
             load_adapters(model, options.adapter_path)
     except (OSError, RuntimeError, ValueError) as error:
-        raise Refusal(f"{error}. To test the bare model, pass --adapter-path ''.") from None
+        raise Error(f"{error}. To test the bare model, pass --adapter-path ''.") from None
 
 
 def needs_masters(model: Any, options: Options) -> bool:
@@ -205,14 +149,14 @@ def make_optimizer(options: Options) -> optim.Optimizer:
     try:
         rate = build_schedule(options.lr_schedule) if options.lr_schedule else options.learning_rate
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Refusal(
+        raise Error(
             f"lr_schedule needs a name of MLX's, such as cosine_decay, and its arguments: {error}."
         ) from None
     try:
         settings = options.optimizer_config.get(options.optimizer) or {}
         made: optim.Optimizer = _OPTIMIZERS[options.optimizer](learning_rate=rate, **settings)
     except (AttributeError, TypeError, ValueError) as error:
-        raise Refusal(f"optimizer_config does not suit {options.optimizer}: {error}.") from None
+        raise Error(f"optimizer_config does not suit {options.optimizer}: {error}.") from None
     return made
 
 

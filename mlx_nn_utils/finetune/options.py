@@ -2,8 +2,7 @@
 
 import argparse
 import difflib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -11,25 +10,13 @@ from typing import Any, NamedTuple
 import yaml
 from mlx_lm.cli_ui import rprint
 
+from .errors import Error, refusing
 from .values import arguments, choice, names, number, size, switch, text, whole
 
 Options = SimpleNamespace
 
 _MLX_LM_OPTIMIZERS = ("adam", "adamw", "muon", "sgd", "adafactor")
 OPTIMIZERS = (*_MLX_LM_OPTIMIZERS, "adam8bit", "adamw8bit")
-
-
-class Refusal(Exception):
-    """Something that the user can mend. It is printed without a traceback."""
-
-
-@contextmanager
-def refusing(problem: str, *errors: type[Exception], cure: str = "") -> Iterator[None]:
-    """Turn any of ``errors`` into a refusal that quotes it between ``problem`` and ``cure``."""
-    try:
-        yield
-    except errors as error:
-        raise Refusal(f"{problem}: {error} {cure}" if cure else f"{problem}: {error}") from None
 
 
 class Option(NamedTuple):
@@ -157,7 +144,7 @@ def _read_config(path: str) -> dict[str, Any]:
     with refusing(f"Cannot read --config {path}", OSError, ValueError, yaml.YAMLError):
         config = yaml.safe_load(Path(path).read_bytes()) or {}
     if not isinstance(config, dict):
-        raise Refusal(f"{path} must hold lines such as 'iters: 100', but holds no such mapping.")
+        raise Error(f"{path} must hold lines such as 'iters: 100', but holds no such mapping.")
     return {str(key).replace("-", "_"): value for key, value in config.items()}
 
 
@@ -167,9 +154,9 @@ def _typed(kind: Any, value: Any, place: str) -> Any:
         try:
             return kind(value)
         except ValueError as wanted:
-            raise Refusal(f"{place} cannot be {value!r}: it must be {wanted}.") from None
+            raise Error(f"{place} cannot be {value!r}: it must be {wanted}.") from None
     if not isinstance(value, dict):
-        raise Refusal(f"{place} cannot be {value!r}: it must be a mapping, such as {{key: value}}.")
+        raise Error(f"{place} cannot be {value!r}: it must be a mapping, such as {{key: value}}.")
     found, prefix = {}, place if place.endswith(" ") else f"{place}."
     for key, each in value.items():
         if key not in kind and ... not in kind:
@@ -182,17 +169,17 @@ def _typed(kind: Any, value: Any, place: str) -> Any:
 
 def _reconcile(options: Options, chosen: dict[str, Any]) -> None:
     if chosen.keys() >= {"iters", "epochs"}:
-        raise Refusal("--iters and --epochs both say how long to train. Leave one out.")
+        raise Error("--iters and --epochs both say how long to train. Leave one out.")
     if options.train_mode == "dpo" and options.mlx_lm_batches:
-        raise Refusal("mlx-lm has no batches for --train-mode dpo. Leave --mlx-lm-batches out.")
+        raise Error("mlx-lm has no batches for --train-mode dpo. Leave --mlx-lm-batches out.")
     if options.train_mode != "dpo" and options.beta != SCHEMA["beta"].default:
-        raise Refusal("--beta has no effect without --train-mode dpo. Add that, or leave it out.")
+        raise Error("--beta has no effect without --train-mode dpo. Add that, or leave it out.")
     if options.mask_prompt and chosen.get("train_on", "last") != "last":
-        raise Refusal(f"--mask-prompt means --train-on last, not {options.train_on}. Leave it out.")
+        raise Error(f"--mask-prompt means --train-on last, not {options.train_on}. Leave it out.")
     options.train_on = "last" if options.mask_prompt else options.train_on
     options.mask_prompt = options.train_on == "last"
     if options.train_embeddings and options.fine_tune_type != "full":
-        raise Refusal("--train-embeddings needs --fine-tune-type full. Pass that, or leave it out.")
+        raise Error("--train-embeddings needs --fine-tune-type full. Pass that, or leave it out.")
     if options.train_embeddings and "num_layers" not in chosen:
         options.num_layers = -1
     options.train |= options.dry_run and not options.test
@@ -205,17 +192,17 @@ def complete(options: Options, saved: dict[str, Any] | None) -> None:
         if getattr(options, name) is None:
             setattr(options, name, default if options.mlx_lm_batches else -1)
     if options.mlx_lm_batches and options.train_on == "replies":
-        raise Refusal("mlx-lm's batches have no --train-on replies. Start a run without them.")
+        raise Error("mlx-lm's batches have no --train-on replies. Start a run without them.")
 
 
 def _check(options: Options) -> None:
     if not (options.train or options.test):
-        raise Refusal("Pass --train, --test or both.")
+        raise Error("Pass --train, --test or both.")
     if options.train and not options.epochs and options.iters < options.grad_accumulation_steps:
-        raise Refusal("--iters is below --grad-accumulation-steps, so nothing would be trained.")
+        raise Error("--iters is below --grad-accumulation-steps, so nothing would be trained.")
     lora = options.lora_parameters
     if lora is not None and not lora.keys() >= {"rank", "scale", "dropout"}:
-        raise Refusal(f"lora_parameters must have rank, scale and dropout, but is {lora!r}.")
+        raise Error(f"lora_parameters must have rank, scale and dropout, but is {lora!r}.")
 
 
 def as_read_today(settings: dict[str, Any]) -> dict[str, Any]:

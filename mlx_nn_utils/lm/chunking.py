@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from ..modules.hooks import Level, set_hook
-from .losses import Loss
+from .losses import NextTokenLoss
 from .probing import blocks_of
 from .slices import StreamHook
 from .streaming import Unsliceable, verified_hooks
 
-Saving = tuple[int, int]
+Chunking = tuple[int, int]
 """What the default sizes of the slices and of the chunks are divided by. 0 leaves blocks whole."""
 
 STREAMED = ((1, 1), (2, 2), (4, 4))
@@ -20,21 +20,21 @@ STREAMED = ((1, 1), (2, 2), (4, 4))
 _LEAST_ROWS = 16
 
 
-class Savings:
-    """Applies savings to one model, and to its ``loss``."""
+class Chunker:
+    """Applies chunkings to one model, and to its ``loss``."""
 
-    def __init__(self, model: Any, loss: Loss) -> None:
+    def __init__(self, model: Any, loss: NextTokenLoss) -> None:
         self._model, self._default, self.loss = model, loss, loss
         self._sizes: set[int] = set()
 
-    def __iter__(self) -> Iterator[Saving]:
+    def __iter__(self) -> Iterator[Chunking]:
         """List them from the fastest on. Streaming is verified only once it is called for."""
         yield 0, 1
         yield from STREAMED if self._hooks else [(0, 4)]
 
-    def apply(self, saving: Saving) -> None:
+    def apply(self, chunking: Chunking) -> None:
         """Set the sizes."""
-        slices, chunks = saving
+        slices, chunks = chunking
         hooks = [_smaller(hook, slices) for hook in self._hooks] if slices else []
         for i, block in enumerate(blocks_of(self._model)):
             set_hook(block, Level.RECOMPUTE, hooks[i] if hooks else None)
@@ -42,7 +42,7 @@ class Savings:
         self.loss = _smaller(self._default, chunks)
 
     def __str__(self) -> str:
-        return worded_sizes(self.loss.chunk_size if self.loss.cut.path else 0, self._sizes)
+        return format_chunking(self.loss.chunk_size if self.loss.cut.path else 0, self._sizes)
 
     @cached_property
     def _hooks(self) -> list[StreamHook]:
@@ -51,7 +51,7 @@ class Savings:
         return []
 
 
-def worded_sizes(chunk: int, slices: set[int]) -> str:
+def format_chunking(chunk: int, slices: set[int]) -> str:
     """Say how the head and the blocks are cut."""
     sizes = " and ".join(map(str, sorted(slices)))
     blocks = f"streamed in slices of {sizes}" if sizes else "whole"

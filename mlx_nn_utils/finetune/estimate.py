@@ -5,19 +5,20 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.cli_ui import rprint
 
-from ...lm.estimating import Estimate
-from ...lm.savings import STREAMED, worded_sizes
-from ...planning.choosing import least_budget
-from ...planning.costs import Costs, Overhead
-from ...planning.disk import OnDisk
-from ...planning.plan import Plan, in_mib
-from ...precision import is_half
-from ...training.step import planner_of
-from ...trees import nbytes
+from ..lm.chunking import STREAMED, format_chunking
+from ..lm.estimating import Estimate
+from ..planning.choosing import least_budget
+from ..planning.costs import Costs, Overhead
+from ..planning.disk import OnDisk
+from ..planning.plan import Plan, in_mib
+from ..precision import is_half
+from ..training.step import planner_of
+from ..trees import nbytes
 from . import memory, models
+from .errors import refusing
 from .memory import Fit
 from .objectives.base import Objective
-from .options import Options, refusing
+from .options import Options
 from .outputs import Progress
 from .placements import Placement, placements
 
@@ -92,14 +93,14 @@ class Run:
 
     def _planned(self, fit: Fit, overhead: Overhead, budget: int) -> tuple[str, int] | None:
         count, wide, fixed = self._options.grad_accumulation_steps, dict(self._wide), self._fixed
-        ample = self._disk(wide).ample_budget(self._costs(fit, wide), overhead, count)
+        ample = self._disk(wide).comfortable_budget(self._costs(fit, wide), overhead, count)
         for path, size in self._wide.items():
             if fixed + size + ample <= budget:
                 fixed += wide.pop(path)
         disk = self._disk(wide)
         if not (found := disk.choose(self._costs(fit, wide), overhead, count, budget - fixed)):
             return None
-        lines = [worded_sizes(*self._estimate.sizes((fit.slices, fit.chunks)))]
+        lines = [format_chunking(*self._estimate.sizes((fit.slices, fit.chunks)))]
         lines += ["Computing in float32."] * (self._placement.dtype == "float32")
         lines += ["Updating each block in the backward pass."] * fit.in_backward
         if self._placement.is_on_disk:

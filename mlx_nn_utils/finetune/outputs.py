@@ -14,10 +14,11 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.cli_ui import rprint
 
-from ...distributed.replicas import Replicas
-from ...training.saving import storage
-from ...training.step import TrainStep
-from .options import Options, refusing
+from ..distributed.replicas import Replicas
+from ..training.checkpoints import storage
+from ..training.step import TrainStep
+from .errors import refusing
+from .options import Options
 
 Progress = dict[str, Any]
 """What is saved beside the step's own state."""

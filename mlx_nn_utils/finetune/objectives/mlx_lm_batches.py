@@ -12,11 +12,12 @@ import numpy as np
 from mlx_lm.tuner.datasets import CacheDataset, create_dataset, load_dataset
 from mlx_lm.tuner.trainer import iterate_batches
 
-from ....lm.losses import Loss
+from ...lm.losses import NextTokenLoss
 from ..data import files, formats
 from ..data.encoding import NO_TEMPLATE, Encoded
 from ..data.examples import Examples
-from ..options import Options, Refusal, refusing
+from ..errors import Error, refusing
+from ..options import Options
 from .base import Arguments
 from .sft import Supervised
 
@@ -49,10 +50,10 @@ class MlxLmBatches(Supervised):
         return mx.ones((rows, length), mx.int32), mx.array([[0, length]] * rows), None, rows
 
     @staticmethod
-    def loss(head: Loss, model: Any, /, *arguments: Any) -> Any:
+    def loss(head: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
         tokens, spans, bound, rows = arguments
         bound = bound and max(bound * math.ceil(len(tokens) / rows), head.chunk_size)
-        return head.of_at_most(bound, model, tokens, spans)
+        return head.with_max_targets(bound, model, tokens, spans)
 
     @property
     def updates_per_epoch(self) -> float:
@@ -81,7 +82,7 @@ class MlxLmBatches(Supervised):
             rows = list(files.each_row(sources, self._as_mlx_lm_reads))
             dataset = rows and create_dataset(rows, self.tokenizer, options)
         if 0 < len(dataset) < options.batch_size:
-            raise Refusal(
+            raise Error(
                 f"The {split} set has {len(dataset)} rows, fewer than --batch-size "
                 f"{options.batch_size}. Add rows, lower it, or leave --mlx-lm-batches out."
             )

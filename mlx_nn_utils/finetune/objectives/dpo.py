@@ -10,16 +10,17 @@ import numpy as np
 from mlx_lm.cli_ui import rprint
 from tqdm import tqdm
 
-from ....lm.groups import Sharing
-from ....lm.losses import Loss
-from ....training.step import StepResult
+from ...lm.groups import Sharing
+from ...lm.losses import NextTokenLoss
+from ...training.step import StepResult
 from ..data import files, pairs
 from ..data.encoding import Encoded
 from ..data.examples import Indices
 from ..data.formats import Chat
 from ..data.templates import shared
+from ..errors import Error
 from ..models import trained_checksum
-from ..options import Options, Refusal
+from ..options import Options
 from . import references
 from .base import Arguments, Objective
 
@@ -62,7 +63,7 @@ class Preferences(Objective):
         mask = mx.ones((rows, 2, length - 1), mx.bool_)
         return mx.ones((rows, 2, length), mx.int32), mask, mx.zeros((rows, 2))
 
-    def loss(self, head: Loss, model: Any, /, *arguments: Any) -> Any:
+    def loss(self, head: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
         tokens, mask, reference = arguments
         rewards = self._options.beta * (self._log_probs(head, model, tokens, mask) - reference)
         margins, is_pair = rewards[:, 0] - rewards[:, 1], mask.any((1, 2))
@@ -77,13 +78,13 @@ class Preferences(Objective):
     def tokens_in(self, result: StepResult) -> int:
         return round(float(result.metrics["tokens"]) * float(result.weight))
 
-    def prepare(self, model: Any, head: Loss, progress: dict[str, Any]) -> None:
+    def prepare(self, model: Any, head: NextTokenLoss, progress: dict[str, Any]) -> None:
         """Score each row that the run will meet, unless it was scored before a save."""
         self._sharing = Sharing.of(model, lambda text: rprint(f"Warning: {text}"))
         self._tables = {s: references.table_of(self.sets[s], progress, s) for s in self.sets}
         missing = [(s, rows) for s, rows in self._needed() if np.isnan(self._tables[s][rows]).any()]
         if missing and progress.get("untrained") not in (None, trained_checksum(model)):
-            raise Refusal(
+            raise Error(
                 "Cannot --resume: new pairs need the model that the run started from, as their "
                 "reference. Pass the same --resume-adapter-file, or start a new run."
             )
@@ -110,7 +111,7 @@ class Preferences(Objective):
         for split, count in (("valid", options.val_batches), ("test", options.test_batches or -1)):
             yield from zip(itertools.repeat(split), self.held_out(split, count))
 
-    def _scores(self, head: Loss, model: Any, split: str, rows: Indices) -> Any:
+    def _scores(self, head: NextTokenLoss, model: Any, split: str, rows: Indices) -> Any:
         tokens, mask, _ = self.collate(split, [rows])
         size, parts = self._options.batch_size // self._world.size(), []
         for i in range(0, len(tokens), size):
@@ -118,7 +119,9 @@ class Preferences(Objective):
             mx.eval(parts[-1])
         return references.in_order(mx.concatenate(parts))[: len(rows)]
 
-    def _log_probs(self, head: Loss, model: Any, tokens: mx.array, mask: mx.array) -> mx.array:
+    def _log_probs(
+        self, head: NextTokenLoss, model: Any, tokens: mx.array, mask: mx.array
+    ) -> mx.array:
         return self._sharing.log_probs(head, model, tokens, mask.shape[2], mask).sum(-1)
 
     def _prompt_length(self, split: str, rows: Indices, width: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ....distributed.agreement import gather
+from ...distributed.agreement import gather
 from ..data.examples import Examples
 
 

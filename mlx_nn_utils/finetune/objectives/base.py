@@ -10,13 +10,14 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.cli_ui import rprint
 
-from ....lm.losses import Loss
-from ....training.step import StepResult
+from ...lm.losses import NextTokenLoss
+from ...training.step import StepResult
 from ..data import files
 from ..data.batching import Batcher, with_fewest_widths
 from ..data.encoding import Encoded, Encoder
 from ..data.examples import Examples, Indices
-from ..options import Options, Refusal
+from ..errors import Error
+from ..options import Options
 
 Arguments = tuple[Any, ...]
 """What one rank passes to a step."""
@@ -60,10 +61,10 @@ class Objective(ABC):
         """Make up the batch of so many rows that takes the most memory."""
 
     @abstractmethod
-    def loss(self, head: Loss, model: Any, /, *arguments: Any) -> Any:
+    def loss(self, head: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
         """Give what a step wants of a loss."""
 
-    def prepare(self, model: Any, head: Loss, progress: dict[str, Any]) -> None:  # noqa: B027
+    def prepare(self, model: Any, head: NextTokenLoss, progress: dict[str, Any]) -> None:  # noqa: B027
         """Learn what the loss needs of the starting model. All ranks call this together."""
 
     def batches(self) -> Iterator[Any]:
@@ -127,4 +128,4 @@ def _check_targets(examples: Examples, split: str, limit: int, fault: str, cure:
         rprint(f"Warning: {silent} of the {given} {split} rows {fault}, and are left out.")
     if given and not len(examples):
         cure = "Raise --max-seq-length" if examples.emptied else cure
-        raise Refusal(f"No {split} row has a target left. {cure}.")
+        raise Error(f"No {split} row has a target left. {cure}.")

@@ -11,18 +11,20 @@ import mlx.core as mx
 from mlx_lm.cli_ui import rprint
 from mlx_lm.tuner.utils import print_trainable_parameters
 
-from ..._mlx.limits import memory_limit, within_working_set
-from ...offloading.files import ChangedFileError
-from ...offloading.weights import bytes_on_disk
-from ...planning.plan import BudgetError, in_mib
-from . import dry_run, estimate, memory, models, resuming
+from .._mlx.limits import memory_limit, within_working_set
+from ..offloading.files import ChangedFileError
+from ..offloading.weights import bytes_on_disk
+from ..planning.plan import BudgetError, in_mib
+from . import dry_run, estimate, memory, models, pretrained, resuming
 from .data import files
+from .errors import Error
+from .events import Event, Noted, listening
 from .loop import Loop, evaluate
 from .objectives.base import Objective
 from .objectives.dpo import Preferences
 from .objectives.mlx_lm_batches import MlxLmBatches
 from .objectives.sft import Supervised
-from .options import Options, Refusal, complete, parse
+from .options import Options, complete, parse
 from .outputs import Outputs, Progress
 from .placements import placements
 from .ranks import on_any_rank
@@ -37,9 +39,9 @@ def run(argv: Sequence[str]) -> int:
         options = parse(argv)
         has_budget = options.memory_budget is not None
         options.memory_budget = options.memory_budget if has_budget else memory.device_budget()
-        with within_working_set(), memory_limit(options.memory_budget):
+        with listening([_print]), within_working_set(), memory_limit(options.memory_budget):
             return _run(options, has_budget)
-    except (Refusal, BudgetError) as refusal:
+    except (Error, BudgetError) as refusal:
         print("mlx-nn-utils lora:", *str(refusal).split("\n"), file=sys.stderr)
         return 2
     except ChangedFileError as error:
@@ -49,9 +51,14 @@ def run(argv: Sequence[str]) -> int:
         return _INTERRUPTED
 
 
+def _print(event: Event) -> None:
+    if isinstance(event, Noted):
+        rprint("Warning: " * event.is_warning + event.text, flush=True)
+
+
 def _run(options: Options, has_budget: bool) -> int:
     if options.batch_size % (ranks := mx.distributed.init().size()):
-        raise Refusal(f"--batch-size {options.batch_size} must be a multiple of the {ranks} ranks.")
+        raise Error(f"--batch-size {options.batch_size} must be a multiple of the {ranks} ranks.")
     models.make_optimizer(options)
     saved = resuming.saved_progress(options)
     complete(options, saved.get("settings"))
@@ -88,7 +95,7 @@ def _run(options: Options, has_budget: bool) -> int:
 def _for_testing(options: Options, has_budget: bool) -> tuple[Any, Any]:
     """Give the model and its head."""
     model = models.load_lazily(options)
-    models.read_weights(model, options, *placements(model, options, {})[0])
+    pretrained.read_weights(model, options.model, *placements(model, options, {})[0])
     savings = memory.savings_for(model)
     savings.apply((int(has_budget), 1))
     return model, savings.loss
@@ -102,7 +109,7 @@ def _objective(options: Options) -> Objective:
     counts = {s: sum(1 for _ in files.each_row(sources[s], kind.parse)) for s in files.SPLITS}
     is_validated = counts["valid"] and options.val_batches
     if options.train and (options.keep_best or options.patience) and not is_validated:
-        raise Refusal("--keep-best and --patience need validation. Put valid.jsonl into --data.")
+        raise Error("--keep-best and --patience need validation. Put valid.jsonl into --data.")
     rprint(f"Loading {options.model}", flush=True)
     objective = kind(sources, models.load_its_tokenizer(options), options)
     if options.train:
@@ -132,7 +139,7 @@ def _loop(objective: Objective, options: Options, progress: Progress) -> Loop:
 
 def _fitted(model: Any, objective: Objective, options: Options, progress: Progress) -> Loop:
     optimizer = models.make_optimizer(options)
-    base = models.read_weights(model, options, progress["dtype"], progress["is_on_disk"])
+    base = pretrained.read_weights(model, options.model, progress["dtype"], progress["is_on_disk"])
     if not options.resume:
         progress |= {"base": base, "untrained": models.trained_checksum(model)}
         progress["needs_masters"] = models.needs_masters(model, options)
