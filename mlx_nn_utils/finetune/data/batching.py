@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .examples import Indices
+from .dataset import Indices
 
 _RATIOS = (2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.15, 1.1)
 """How far apart two widths may be, from the fewest shapes on."""

@@ -1,9 +1,13 @@
 """Turning a text or a conversation into tokens, and a mask of its targets."""
 
+import datetime
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .formats import BadRow, Chat
+from ..config import Config
+from . import formats, pairs
+from .formats import BadRow, Chat, Row
 from .templates import Span, Template, shared
 
 NO_TEMPLATE = (
@@ -24,7 +28,8 @@ class Encoded(NamedTuple):
 class Encoder:
     """Encodes rows with one tokenizer."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, config: Config, date: datetime.date) -> None:
+        self._train_on = config.train_on
         self._tokenizer, self._template = tokenizer, Template(tokenizer)
         # Only the backend tells where each token lies in the text.
         backend: Any = getattr(tokenizer, "backend_tokenizer", None)
@@ -32,7 +37,32 @@ class Encoder:
         is_same = backend and backend.encode(_SAMPLE, add_special_tokens=False).ids == sample
         self._backend = backend if is_same else None
 
-    def __call__(self, row: Chat | str, train_on: str) -> Encoded:
+    def supervised(self, row: Row) -> Sequence[Encoded]:
+        """Give the one sequence of a row to learn from."""
+        return [self._encode(formats.parse(*row), self._train_on)]
+
+    def pair(self, row: Row) -> Sequence[Encoded]:
+        """Give the chosen and the rejected sequence."""
+        parsed, train_on = pairs.parse(*row), "last" if self._train_on == "last" else "replies"
+        sides = [self._encode(side, train_on) for side in parsed]
+        if isinstance(parsed[0], str) or sides[0].tokens == sides[1].tokens:
+            common = shared(sides[0].tokens, sides[1].tokens)
+            for side in sides:
+                side.mask[:common] = bytes(common)
+        return sides
+
+    def as_messages(self, row: Row) -> dict[str, Any]:
+        """Give the row as mlx-lm's datasets take it."""
+        chat = formats.parse(*row)
+        if isinstance(chat, str):
+            return row.values
+        if not self._tokenizer.has_chat_template:
+            raise BadRow(NO_TEMPLATE)
+        key = formats.feature(row.config, "chat")
+        is_known = chat.is_plain or (key in row.first and all("role" in m for m in row.values[key]))
+        return row.values if is_known else {key: chat.messages, "tools": chat.tools}
+
+    def _encode(self, row: Chat | str, train_on: str) -> Encoded:
         """Encode a row, whose targets are ``all`` its tokens, its ``replies`` or the ``last``."""
         try:
             if isinstance(row, str):

@@ -1,14 +1,14 @@
 """Finding the data, and reading its rows one at a time."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import Error, refusing
-from ..options import Options
-from .formats import BadRow
+from ..config import Config
+from .formats import BadRow, Row
 
 SPLITS = ("train", "valid", "test")
 
@@ -23,34 +23,41 @@ class Source(NamedTuple):
     name: str
     rows: Callable[[], Iterator[tuple[str, Any]]]
     """Reads each row anew, after its place."""
-    options: Options
-    """The options, with this source's own names for the features."""
+    config: Config
+    """The config, with this source's own names for the features."""
 
 
 Sources = dict[str, list[Source]]
 
 
-def is_local(options: Options) -> bool:
+def is_local(config: Config) -> bool:
     """Tell a path from a name on the hub."""
-    data = options.data
+    data = config.data
     is_path = Path(data).exists() or not data[:1].isalnum() or data.endswith(_SUFFIXES)
-    return is_path and not getattr(options, "hf_dataset", None)
+    return is_path and not getattr(config, "hf_dataset", None)
 
 
-def find(options: Options) -> Sources:
-    """Give the sources of each split. One that the run has no use for has none."""
-    used = [split for split in SPLITS if (options.test if split == "test" else options.train)]
-    found = (_on_disk if is_local(options) else _on_the_hub)(options, used)
-    for split in set(used) - {"valid"}:
-        if not any(next(source.rows(), None) for source in found.get(split, [])):
-            where = Path(options.data, f"{split}.jsonl")
-            named = where if where.parent.is_dir() else f"--data {options.data}"
-            raise Error(f"--{split} needs rows in {named}, which is missing or empty.")
-    return {split: found.get(split, []) for split in SPLITS}
+def find_sources(config: Config, splits: Sequence[str]) -> Sources:
+    """Give the sources of each of these splits. A single file is the first."""
+    found = (_on_disk if is_local(config) else _on_the_hub)(config, list(splits))
+    return {split: found.get(split, []) for split in splits}
 
 
-def each_row(sources: list[Source], fn: Callable[..., _Result]) -> Iterator[_Result]:
-    """Give ``fn(row, first row, options)`` for each row, and name the place of a bad one."""
+def require(sources: Sources, split: str, config: Config) -> None:
+    """Raise unless the split has a row."""
+    if not any(next(source.rows(), None) for source in sources.get(split, [])):
+        where = Path(config.data, f"{split}.jsonl")
+        named = where if where.parent.is_dir() else f"--data {config.data}"
+        raise Error(f"--{split} needs rows in {named}, which is missing or empty.")
+
+
+def source_of_rows(name: str, rows: Any, config: Config) -> Source:
+    """Take rows from Python."""
+    return Source(name, partial(_numbered, name, rows), config)
+
+
+def each_row(sources: list[Source], fn: Callable[[Row], _Result]) -> Iterator[_Result]:
+    """Give ``fn(row)`` for each row, and name the place of a bad one."""
     for source in sources:
         first = None
         for place, row in source.rows():
@@ -58,23 +65,23 @@ def each_row(sources: list[Source], fn: Callable[..., _Result]) -> Iterator[_Res
                 if not isinstance(row, dict):
                     raise BadRow(f"a row must be a JSON object, but this is a {type(row).__name__}")
                 first = first or row
-                yield fn(row, first, source.options)
+                yield fn(Row(row, first, source.config))
             except BadRow as fault:
                 raise Error(f"{place}: {fault}.") from None
 
 
-def _on_disk(options: Options, used: list[str]) -> Sources:
-    path = Path(options.data)
+def _on_disk(config: Config, used: list[str]) -> Sources:
+    path = Path(config.data)
     if not path.exists():
-        raise Error(f"--data {options.data} does not exist. Name a file, or a folder of them.")
+        raise Error(f"--data {config.data} does not exist. Name a file, or a folder of them.")
     if path.is_dir():
         named = {split: [path / f"{split}{suffix}" for suffix in _SUFFIXES] for split in used}
         files = {split: list(filter(Path.exists, named[split]))[:1] for split in used}
-    elif options.train and options.test:
+    elif {"train", "test"} <= set(used):
         raise Error("--train with --test needs a folder with train.jsonl and test.jsonl.")
     else:
         files = {used[0]: [path]}
-    return {s: [Source(str(f), partial(_read, f), options) for f in files[s]] for s in files}
+    return {s: [Source(str(f), partial(_read, f), config) for f in files[s]] for s in files}
 
 
 def _read(path: Path) -> Iterator[tuple[str, Any]]:
@@ -105,26 +112,26 @@ def _numbered(name: str, rows: Any) -> Iterator[tuple[str, Any]]:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _on_the_hub(options: Options, used: list[str]) -> Sources:
+def _on_the_hub(config: Config, used: list[str]) -> Sources:
     try:
         from datasets import load_dataset
     except ModuleNotFoundError as error:
         raise Error(
-            f"--data {options.data} is no file or folder here. Name one, or for a dataset on the "
+            f"--data {config.data} is no file or folder here. Name one, or for a dataset on the "
             f"hub, run: pip install {error.name}"
         ) from None
     found: Sources = {split: [] for split in used}
 
     def add(split: str, name: str, rows: Any, features: dict[str, Any]) -> None:
-        own = Options(**vars(options) | {k: v for k, v in features.items() if "_feature" in k})
+        own = config.model_copy(update={k: v for k, v in features.items() if "_feature" in k})
         found[split].append(Source(name, partial(_numbered, f"{name}, {split}", rows), own))
 
-    entries = getattr(options, "hf_dataset", None) or []
+    entries = getattr(config, "hf_dataset", None) or []
     with refusing("Cannot load the dataset", OSError, ValueError, LookupError, TypeError):
-        whole = {} if entries else load_dataset(options.data)
+        whole = {} if entries else load_dataset(config.data)
         for split in used:
             if names := sorted(name for name in whole if name.removesuffix("ation") == split):
-                add(split, options.data, whole[names[0]], {})
+                add(split, config.data, whole[names[0]], {})
             for entry in entries if isinstance(entries, list) else [entries]:
                 if part := entry.get(f"{split}_split", _HUB_SPLITS[split]):
                     rows = load_dataset(entry["path"], split=part, **entry.get("config", {}))

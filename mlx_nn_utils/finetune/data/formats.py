@@ -4,7 +4,8 @@ import json
 import unicodedata
 from typing import Any, NamedTuple
 
-from ..options import Options
+from ..config import Config
+from ..errors import Error
 
 Message = dict[str, Any]
 
@@ -17,6 +18,18 @@ class BadRow(Exception):
     """What is wrong with a row. Its place is added by whoever read it."""
 
 
+class NoReplies(Error):
+    """Replies were asked of rows that are plain text."""
+
+
+class Row(NamedTuple):
+    """A row's ``values``, the ``first`` of its source, and the options with that source's names."""
+
+    values: dict[str, Any]
+    first: dict[str, Any]
+    config: Config
+
+
 class Chat(NamedTuple):
     """A conversation. Each content is a string, and each call's arguments are parsed."""
 
@@ -26,18 +39,18 @@ class Chat(NamedTuple):
     """Whether it is a prompt and a completion, which also make sense without a template."""
 
 
-def feature(options: Options, kind: str) -> str:
+def feature(config: Config, kind: str) -> str:
     """Give the key under which rows hold their prompt, completion, chat or text."""
-    return str(getattr(options, f"{kind}_feature", "messages" if kind == "chat" else kind))
+    return str(getattr(config, f"{kind}_feature") or ("messages" if kind == "chat" else kind))
 
 
-def parse(row: Any, first: Any, options: Options) -> Chat | str:
+def parse(row: Any, first: Any, config: Config) -> Chat | str:
     """Read a row in the form of its file's first."""
     prompt, completion, chat, text = (
-        feature(options, kind) for kind in ("prompt", "completion", "chat", "text")
+        feature(config, kind) for kind in ("prompt", "completion", "chat", "text")
     )
     forms = [(prompt, completion), (chat,), ("conversations",), ("instruction", "output")]
-    forms.insert(2 if options.train_on == "all" else 4, (text,))  # Alpaca's rows may have both.
+    forms.insert(2 if config.train_on == "all" else 4, (text,))  # Alpaca's rows may have both.
     keys = next((keys for keys in forms if first.keys() >= set(keys)), None)
     if keys is None:
         wanted = "; ".join(" and ".join(map(repr, keys)) for keys in forms)
@@ -45,7 +58,7 @@ def parse(row: Any, first: Any, options: Options) -> Chat | str:
         raise BadRow(f"a row needs one of: {wanted}. This one has {list(row)}{hint}")
     require(row, *keys)
     if keys == (text,):
-        return _text(row, text, options)
+        return _text(row, text, config)
     if keys == (prompt, completion):
         messages = [*turns(row, prompt, "user"), *turns(row, completion, "assistant")]
     else:
@@ -81,8 +94,8 @@ def turns(row: Any, key: str, role: str | None) -> list[Message]:
     return list(map(_message, listed))
 
 
-def _text(row: Any, key: str, options: Options) -> str:
-    if options.train_on != "all":
+def _text(row: Any, key: str, config: Config) -> str:
+    if config.train_on != "all":
         raise BadRow("a row of plain text has no reply. Leave --mask-prompt out, or --train-on")
     if not _string(row, key):
         raise BadRow("the text is empty. Remove the row")

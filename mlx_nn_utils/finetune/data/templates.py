@@ -14,8 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-from mlx_lm.cli_ui import rprint
-
+from .. import events
 from .formats import BadRow, Chat, Message
 
 Span = tuple[int, int]
@@ -55,7 +54,7 @@ class Template:
         if chat.tools and not self._has_seen_tools:
             self._has_seen_tools = True
             if self._render(chat._replace(tools=None)) == text:
-                rprint("Warning: the model's chat template leaves the rows' 'tools' out.")
+                events.warn("The model's chat template leaves the rows' 'tools' out.")
         return text
 
     def replies(self, chat: Chat, text: str, wanted: Collection[int]) -> list[Span]:
