@@ -160,6 +160,11 @@ class Chain(Opaque):
         """Whether a stage must know the norm before any weight is updated."""
         return any(stage.needs_norm for stage in self.stages)
 
+    def begin(self, weights_are_new: bool) -> None:
+        """Get ready for a batch."""
+        for stage in self.stages:
+            stage.begin(weights_are_new)
+
     def prepare(self, names: Iterable[str], norm: float, undo: Transaction) -> None:
         """Get ready for an update of these weights, and make the state that new ones lack."""
         key = set(names), [stage.prepare(norm, undo) for stage in self.stages]

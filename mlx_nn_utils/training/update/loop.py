@@ -15,6 +15,7 @@ thrown away, and then made for good, in the old values' place. One that cannot f
 import math
 import zlib
 from collections import deque
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -49,6 +50,14 @@ class UpdateLoop(Opaque):
 
     def __init__(self, chain: Chain, replicas: Replicas, advice: Advice) -> None:
         self._chain, self._replicas, self._advice, self._skips = chain, replicas, advice, 0
+
+    def run(
+        self, differentiate: Callable[[Transaction], BatchResult]
+    ) -> tuple[BatchResult, mx.array, bool]:
+        """Train on a batch. Give its result, the norm, and whether nothing was updated."""
+        with Transaction() as undo:
+            result = differentiate(undo)
+            return result, *self(result, undo)
 
     def __call__(self, result: BatchResult, undo: Transaction) -> tuple[mx.array, bool]:
         """Update and commit, or else skip. Give the norm, and whether nothing was updated."""
