@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from os import PathLike
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -23,9 +23,10 @@ from ..policies import Policy, nothing_saveable
 from ..rows import require_count
 from ..state.boundary import Opaque
 from .checkpoints.runs import Checkpoints
+from .evaluation import EvalStep
 from .gradients.batches import Batch, split_batch
 from .gradients.losses import ModelLoss
-from .gradients.source import GradientSource
+from .gradients.source import BatchResult, GradientSource
 from .gradients.splitting import check_split
 from .options import SWITCHES, StepOptions, require_kinds
 from .overhead import overhead_of, state_bytes_of
@@ -34,6 +35,7 @@ from .update.chain import Chain, Optimize
 from .update.loop import UpdateLoop
 
 _WHO = "[make_train_step]"
+_Step = TypeVar("_Step", "TrainStep", EvalStep)
 
 
 class StepResult(NamedTuple):
@@ -87,11 +89,15 @@ def make_train_step(
         tied: Whether one array in two trainable places is one weight. False trains them apart.
         update_in_backward: Update each block as soon as its gradient exists, and free that.
             Clipping, or scaling a float16 loss, then takes a backward pass for the norm first.
-        master_weights: Keep float32 copies and optimizer state for 16-bit weights. For float16,
-            also scale the loss.
+        master_weights: Keep float32 copies and optimizer state for 16-bit weights. Without it,
+            they are updated in float32 and rounded stochastically, which is right on average.
         shard_state: Give each rank the optimizer's state for its shard of the weights only.
         memory_budget: The bytes that a step may take above the weights and the optimizer's state.
             It recomputes as little as fits, and ``step.plan`` shows what.
+
+    Raises:
+        ValueError: From a step, if the update would not be finite, or many steps in a row were
+            skipped.
 
     Example:
         >>> from mlx.optimizers import SGD
@@ -141,17 +147,11 @@ class TrainStep(Opaque):
         self._is_split_checked = options.micro_batches == 1
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepResult:
-        batch, count = (args, kwargs), self._options.micro_batches
+        batch = args, kwargs
         files = watching_files(self._chain.model)
         with interrupt_deferred(), within_working_set(), files, self._planner.holding(batch):
             self._begin()
-            with Transaction() as undo:
-                if not self._is_split_checked:
-                    check_split(self._loss, batch, count, self._planner, self._advice)
-                    self._is_split_checked = True
-                result = self._source(batch, undo)
-                self._planner.note_peak()
-                norm, skipped = self._update(result, undo)
+            result, norm, skipped = self._update.run(partial(self._differentiate, batch))
             self._replicas.note_agreed(self._chain.optimizer.state)
             self._cache.note_shapes(trees.leaves(batch))
         return StepResult(result.loss, mx.array(result.weight), norm, result.metrics, skipped)
@@ -165,8 +165,7 @@ class TrainStep(Opaque):
         """Measure the least ``memory_budget`` in which such a batch fits, and train nothing."""
         if not isinstance(self._planner, Planner):
             raise ValueError(f"{_WHO} This step does not plan. Make it with a memory_budget.")
-        for stage in self._chain.stages:
-            stage.begin(weights_are_new=False)
+        self._chain.begin(weights_are_new=False)
         parts = split_batch((batch, named_batch), self._options.micro_batches, _WHO)
         with watching_files(self._chain.model):
             return self._planner.least(max(parts, key=lambda part: part.rows).batch)
@@ -194,10 +193,19 @@ class TrainStep(Opaque):
 
         Raises:
             FileNotFoundError: If the folder holds no save.
-            ValueError: If the save is damaged, or from another model or optimizer. Nothing changes.
+            ValueError: If the save is damaged, is from another model or optimizer, or was trained
+                beside other frozen weights. Nothing changes.
         """
         with interrupt_deferred():
             return self._runs.load(folder)
+
+    def _differentiate(self, batch: Batch, undo: Transaction) -> BatchResult:
+        if not self._is_split_checked and not self._loss.checks.is_trusted:
+            check_split(self._loss, batch, self._options.micro_batches, self._planner, self._advice)
+            self._is_split_checked = True
+        result = self._source(batch, undo)
+        self._planner.note_peak()
+        return result
 
     def _make_planner(self) -> FixedPlan:
         options, model, advice = self._options, self._chain.model, self._advice
@@ -231,8 +239,7 @@ class TrainStep(Opaque):
         if report.total:
             replicas.require_same_weights({} if chain.is_sharded else chain.optimizer.state)
             chain.forget()
-        for stage in chain.stages:
-            stage.begin(weights_are_new=bool(report.total))
+        chain.begin(weights_are_new=bool(report.total))
 
 
 def _trace(
@@ -240,6 +247,12 @@ def _trace(
 ) -> Any:
     """Trace a micro-batch under its plan. Groups that need the norm get a pass for that first."""
     return call(batch, planner.hooks_for(batch), in_backward and chain.needs_norm, before=before)
+
+
+def trust_loss(step: _Step) -> _Step:
+    """Spare a train or eval step the checks of its loss, for one that is known to be right."""
+    step._source.loss.checks.is_trusted = True
+    return step
 
 
 def planner_of(step: TrainStep) -> Planner:

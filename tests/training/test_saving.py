@@ -105,9 +105,27 @@ def test_a_frozen_base_is_not_written_but_what_was_trained_is(tmp_path):
     again.step.load(tmp_path)
     again.step.save(tmp_path)
     assert (stored_names(tmp_path), len(list(tmp_path.iterdir()))) == (names, 3)
-    again.model.base.weight += 1
-    with pytest.warns(UserWarning, match="frozen base.weight has other values"):
-        again.step.load(tmp_path)
+    other = Run(seed=2)
+    other.model.block.freeze()
+    other.model.base.weight += 1
+    before = frozen_copy(other.model.parameters(), other.optimizer.state)
+    with pytest.raises(ValueError, match=r"^.load. The frozen base.weight has other") as error:
+        other.step.load(tmp_path)
+    assert (error.value.weight, error.value.reason[:10]) == ("base.weight", "The frozen")
+    assert_close((other.model.parameters(), other.optimizer.state), before, 0)
+
+
+def test_a_frozen_weight_of_over_two_billion_entries_is_known_again(tmp_path):
+    def step_beside(value):
+        model = nn.Linear(1, 1)
+        model.table = mx.broadcast_to(mx.array(value, mx.uint8), (2**16, 2**15 + 1))
+        model.freeze(keys="table")
+        return make_train_step(model, lambda m: m.weight.sum(), optim.SGD(0.1))
+
+    step_beside(1).save(tmp_path, "same")
+    assert step_beside(1).load(tmp_path) == "same"
+    with pytest.raises(ValueError, match="frozen table"):
+        step_beside(2).load(tmp_path)
 
 
 @pytest.mark.parametrize("new_step", [False, True])

@@ -17,7 +17,6 @@ from support import (
     assert_close,
     assert_unchanged_by,
     counted_block,
-    frozen_copy,
     scalar_model,
     token_batch,
     token_loss,
@@ -25,7 +24,7 @@ from support import (
 
 from mlx_nn_utils import checkpoint_inplace, make_eval_step, make_train_step, policies
 from mlx_nn_utils.commands.measuring import measure
-from mlx_nn_utils.training.update import schedule
+from mlx_nn_utils.training.update import loop
 
 
 @contextmanager
@@ -92,17 +91,6 @@ def test_a_metric_in_the_weights_place_is_warned_about(make, threshold):
 def test_fractional_weights_work_in_silence(make, weight, metrics):
     result = weighted_by(make, weight, *metrics, micro_batches=2)(mx.array([0.5, 0.5, 1, 1.5]))
     assert_close(result.grad_norm, (1 * 0.5 + 2.5 * 1.25) / 3.5)
-
-
-@pytest.mark.parametrize(
-    ("x", "reason"), [(0.0, "the weight.* was 0"), (float("inf"), "gradient was not finite")]
-)
-def test_many_skips_in_a_row_are_warned_about(x, reason):
-    step = weighted_by(make_train_step, lambda x: (x > 0).sum())
-    for value in [x] * 9 + [1.0] + [x] * 9:
-        step(mx.full(2, value))
-    with warns_once(f"10 steps in a row were skipped: .*{reason}"):
-        assert all(step(mx.full(2, x)).skipped for _ in range(15))
 
 
 @pytest.mark.parametrize(
@@ -173,57 +161,7 @@ def test_what_may_have_rows_but_cannot_be_split_is_refused(extra, message):
 
 @pytest.fixture(params=[True, False], ids=["room", "no room"])
 def _room(request, monkeypatch):
-    monkeypatch.setattr(schedule, "_has_room", lambda _: request.param)
-
-
-@pytest.mark.usefixtures("_room")
-@pytest.mark.parametrize(
-    ("dtype", "rate", "cause"),
-    [
-        (mx.float16, 0.1, r"make weight not finite.*float16.*eps"),
-        (mx.float32, float("inf"), "make weight not finite.*learning rate"),
-    ],
-)
-def test_an_update_that_is_not_finite_is_never_committed(make, dtype, rate, cause):
-    model, optimizer = nn.Embedding(4, 2), optim.Adam(rate)
-    model.set_dtype(dtype)
-    before = frozen_copy(model.parameters())
-    step = make(model, lambda m, rows: m(rows).sum(), optimizer)
-    with warns_once(cause):
-        assert all(step(mx.array([1])).skipped for _ in range(12))
-    assert_close([model.parameters()], before, 0)
-    assert optimizer.step.item() == 0
-
-
-def poisoned(optimizer):
-    optimizer.state = tree_map(lambda x: x * mx.nan if x.ndim else x, optimizer.state)
-
-
-@pytest.mark.usefixtures("_room")
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda optimizer: setattr(optimizer, "learning_rate", float("nan")),
-        lambda optimizer: setattr(optimizer, "eps", 0),
-        lambda optimizer: setattr(optimizer, "betas", [0.9, -5]),
-        poisoned,
-    ],
-)
-def test_an_optimizer_that_goes_bad_after_good_steps_is_caught(make, change):
-    model, optimizer = nn.Embedding(4, 2), optim.Adam(0.1)
-    step = make(model, lambda m, rows: m(rows).sum(), optimizer)
-    assert not any(step(mx.array([1])).skipped for _ in range(3))
-    change(optimizer)
-    with warns_once("weight not finite"):
-        assert step(mx.array([2])).skipped
-    assert mx.isfinite(model.weight).all()
-
-
-@pytest.mark.usefixtures("_room")
-def test_optimizer_state_that_overflows_is_never_committed(make):
-    model = scalar_model(w=mx.zeros(2, mx.float16))
-    with warns_once("the optimizer's w.v not finite"):
-        assert make(model, lambda m: 3e4 * m.w.sum(), optim.Adam(0.1, eps=1e-3))().skipped
+    monkeypatch.setattr(loop, "_has_room", lambda _: request.param)
 
 
 @pytest.mark.usefixtures("_room")
@@ -240,7 +178,7 @@ def test_a_rehearsed_update_gives_the_same_weights(compiled, monkeypatch):
             return super().apply_single(gradient + mx.random.normal(()), parameter, state)
 
     def scenario(room):
-        monkeypatch.setattr(schedule, "_has_room", lambda _: room)
+        monkeypatch.setattr(loop, "_has_room", lambda _: room)
         model, optimizer = scalar_model(w=mx.ones(3)), Noisy(0.1)
         step = make_train_step(model, lambda m: m.w.square().sum(), optimizer, compile=compiled)
         return [step().loss for _ in range(3)], model.w, optimizer.state

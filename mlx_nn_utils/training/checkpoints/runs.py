@@ -1,7 +1,6 @@
 """Saving what training changes, and putting it back."""
 
 import json
-import warnings
 import zlib
 from collections.abc import Iterable
 from functools import reduce
@@ -28,6 +27,7 @@ from ..transaction import Transaction
 from ..update.chain import Chain, states_of
 from ..update.state import fresh_state, optimizers_in, weight_of
 from . import storage, transfer
+from .errors import LoadError, OtherBaseError
 from .outlines import filled, merged, outline_of
 from .storage import Arrays, Index
 
@@ -136,22 +136,21 @@ class Checkpoints(Opaque):
         return index, weights, state, foreign
 
     def _require_match(self, index: Index, state: Any, folder: Path) -> None:
-        """Raise if the save is from another model or optimizer; warn of other frozen weights."""
+        """Raise if the save is from another model or optimizer, or other frozen weights."""
         slots, saved = self._slots(), index["model"]
         if mismatch := self._model_mismatch(slots, saved) or self._optimizer_mismatch(index, state):
-            raise ValueError(
-                f"[load] {folder} is from another model or optimizer: {mismatch}. Build and freeze "
+            raise LoadError(
+                f"{folder} is from another model or optimizer: {mismatch}. Build and freeze "
                 "them as they were when it was saved."
             )
         for name, entry in saved.items():
             if "sample" in entry and _sample(slots[name].get()) != entry["sample"]:
-                warnings.warn(
-                    f"[load] The frozen {name} has other values than when {folder} was saved. A "
-                    "save holds no frozen weights, so load the same base model, or build it from "
-                    "one seed.",
-                    stacklevel=1,
+                raise OtherBaseError(
+                    f"The frozen {name} has other values than when {folder} was saved. A save "
+                    "holds no frozen weights, so load the same base model, or build it from the "
+                    "same seed.",
+                    name,
                 )
-                return
 
     def _install(self, index: Index, weights: Arrays, state: Any, undo: Transaction) -> None:
         slots = self._slots()
@@ -172,8 +171,8 @@ class Checkpoints(Opaque):
         for stage in self._chain.stages:
             stage.load(fields, undo)
         if fields.get("masters"):
-            raise ValueError(
-                "[load] This run was saved with master_weights=True, and its float32 copies would "
+            raise LoadError(
+                "This run was saved with master_weights=True, and its float32 copies would "
                 "be lost. Pass master_weights=True again."
             )
         for name, own in states_of(self._chain.stages, {}).items():
@@ -241,10 +240,10 @@ def _belongs_to_model(name: str, slot: Slot) -> bool:
 def _sample(array: mx.array) -> str:
     """Know a frozen array again by its first row and column, without reading all of it."""
     array = readable(array)
-    edges = [array.reshape(-1)]
-    if array.ndim > 1 and array.size:
-        rows = array.reshape(-1, array.shape[-1])
-        edges = [rows[0], rows[:, 0]]
+    if array.ndim > 1 and array.size:  # A dimension is an int32, so a large one cannot be flat.
+        edges = [array[(0,) * (array.ndim - 1)], array[..., 0].reshape(-1)]
+    else:
+        edges = [array.reshape(-1)]
     return checksum(mx.concatenate(edges)).rpartition(" ")[2]
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import mlx.core as mx
 
 from ...precision import float64_safe
+from .errors import LoadError, NoCheckpointError
 
 FORMAT = 1
 INDEX = "saved-run.json"
@@ -73,16 +74,15 @@ def read_index(folder: Path) -> Index:
     """Give the JSON file's fields."""
     path = folder / INDEX
     if not path.exists():
-        raise FileNotFoundError(f"[load] {folder} holds no saved run: it has no {INDEX}.")
+        raise NoCheckpointError(f"{folder} holds no saved run: it has no {INDEX}.")
     try:
         index: Index = json.loads(path.read_bytes())
         version = index["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, f"is not a saved run's JSON ({error})") from None
     if version != FORMAT:
-        raise ValueError(
-            f"[load] {path} has format {version!r}, and this release reads {FORMAT}. "
-            "Upgrade mlx_nn_utils."
+        raise LoadError(
+            f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade mlx_nn_utils."
         )
     return index
 
@@ -113,9 +113,9 @@ def listing(arrays: Arrays) -> dict[str, Any]:
     return {name: [str(x.dtype).rpartition(".")[2], x.shape] for name, x in arrays.items()}
 
 
-def damaged(path: Path, symptom: str) -> ValueError:
+def damaged(path: Path, symptom: str) -> LoadError:
     """Explain that a save cannot be used."""
-    return ValueError(f"[load] {path} {symptom}. Load another save, or copy this one again.")
+    return LoadError(f"{path} {symptom}. Load another save, or copy this one again.")
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:

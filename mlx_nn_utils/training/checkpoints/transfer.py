@@ -10,6 +10,7 @@ from ...distributed.replicas import Replicas
 from ..update.shards import deal
 from ..update.state import weight_of
 from . import storage
+from .errors import LoadError, NoCheckpointError
 from .storage import Arrays, Index
 
 MASTERS = "(masters)"
@@ -37,18 +38,18 @@ def read(folder: Path, replicas: Replicas) -> tuple[Index, dict[str, Arrays]]:
     """Give the index to all ranks, with the unevaluated files on the first and zeros elsewhere."""
     index: Index = {}
     files: dict[str, Arrays] = {}
-    problem: Exception | None = None
+    problem: LoadError | NoCheckpointError | None = None
     with replicas.sync("load"):
         try:
             if replicas.rank == 0:
                 index = storage.read_index(folder)
                 files = {k: storage.read_arrays(folder, f) for k, f in index["files"].items()}
-        except (FileNotFoundError, ValueError) as error:
+        except (LoadError, NoCheckpointError) as error:
             problem = error
     if replicas.are_several:
-        message = [isinstance(problem, FileNotFoundError), problem and str(problem), index]
+        message = [isinstance(problem, NoCheckpointError), problem and problem.reason, index]
         is_missing, text, index = replicas.gathered(message)[0]
-        problem = text and (FileNotFoundError if is_missing else ValueError)(text)
+        problem = text and (NoCheckpointError if is_missing else LoadError)(text)
     if problem:
         raise problem
     return index, files or {k: storage.blank_arrays(f["arrays"]) for k, f in index["files"].items()}

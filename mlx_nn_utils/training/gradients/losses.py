@@ -23,6 +23,7 @@ from ...state.entries import modules_among
 from ...state.scope import Scope
 from ...state.snapshot import snapshot_of_data
 from .batches import Batch, split_batch
+from .checks import LossChecks
 from .lookups import lookups_without_zeros
 
 _RETURNS = "loss_fn must return loss, (loss, weight) or (loss, weight, metrics)"
@@ -61,6 +62,7 @@ class ModelLoss:
     in_order: bool = False
     scale: list[mx.array] = field(default_factory=list)
     rank_factor: Callable[[Any], mx.array] | None = None
+    checks: LossChecks = field(default_factory=LossChecks)
     _one: mx.array = field(default_factory=lambda: mx.array(1.0))
 
     def differentiate(self, batch: Batch, hooks: Hooks, twice: bool = False) -> Outcome:
