@@ -5,8 +5,9 @@ It knows the tokenizer, and neither the model nor the loss.
 
 from .batching import Batcher, with_fewest_widths
 from .dataset import Dataset, Indices
-from .encoding import Encoded, Encoder
-from .files import (
+from .encoding import Encoder
+from .rows import BadRow, NoReplies, Row, WouldDrop
+from .sources import (
     SPLITS,
     Source,
     Sources,
@@ -16,7 +17,7 @@ from .files import (
     require,
     source_of_rows,
 )
-from .formats import BadRow, NoReplies, Row
+from .tokenizing import Encoded, Rendered
 
 __all__ = [
     "SPLITS",
@@ -27,9 +28,11 @@ __all__ = [
     "Encoder",
     "Indices",
     "NoReplies",
+    "Rendered",
     "Row",
     "Source",
     "Sources",
+    "WouldDrop",
     "each_row",
     "find_sources",
     "is_local",

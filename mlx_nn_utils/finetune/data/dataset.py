@@ -3,8 +3,7 @@
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,18 @@ from numpy.typing import NDArray
 from .. import events
 from ..config import Config
 from ..errors import Error
-from .encoding import Encoded, Encoder
-from .files import Source, each_row
-from .formats import Row
+from .encoding import Encoder, has_reply
+from .rows import Row
+from .sources import Source, each_row
+from .tokenizing import Encoded, Rendered
 
 Indices = NDArray[np.int64]
+
+_BATCH = 100_000
+"""The characters that are tokenized at once."""
+_TAIL = 3
+"""A template may write a line break or two after the token that stops a row."""
+_ALIKE = "are left out, since their two sides are the same up to --max-seq-length"
 
 
 class Dataset:
@@ -29,68 +35,101 @@ class Dataset:
         given: The length of every row that was given, before it was cut.
         sequences: How many each row has.
         truncated: How many rows lost a target to the limit.
-        emptied: How many lost all.
+        emptied: How many lost all, or all in which their sequences differ.
         lengths: The length of the longest sequence of each row that is kept.
         counts: The targets of each.
+        cut: Whether each lost a target to the limit.
         checksum: It changes with any token or target.
+        last_tokens: The ids that end whole rows: one of ``stops`` if it is at or near the end.
+        adjustments: For each thing that was done to rows, how many. It follows "3 rows".
+        ignored_columns: Those that some row has, and that were not used.
+        has_replies: False if the rows are plain text.
     """
 
-    def __init__(self, rows: Iterable[Sequence[Encoded]], limit: int) -> None:
+    def __init__(
+        self, rows: Iterable[Sequence[Encoded]], limit: int, stops: Collection[int] = ()
+    ) -> None:
         tokens, masks, bounds, given = array("i"), bytearray(), array("q", [0]), array("q")
+        cut, counts = bytearray(), array("q")
         self.truncated = self.emptied = 0
-        self.sequences, cut = 1, list[bool]()
-        self.last_tokens, self.ignored_columns = set[int](), list[str]()
-        self.has_replies, self.adjustments = True, Counter[str]()
+        self.sequences, self.has_replies = 1, True
+        self.adjustments, self.ignored_columns = Counter[str](), list[str]()
         for row in rows:
-            given.append(max(len(sequence.tokens) for sequence in row))
+            given.append(longest := max([len(sequence.tokens) for sequence in row]))
             ends = [sequence.mask.rfind(1, 1, limit) + 1 for sequence in row]
-            is_truncated = any(1 in sequence.mask[limit:] for sequence in row)
-            self.truncated += is_truncated
-            self.emptied += is_truncated and not all(ends)
-            self.sequences = len(row)
-            cut += [is_truncated] * all(ends)
-            for sequence, end in zip(row, ends, strict=True) if all(ends) else ():
-                tokens.extend(sequence.tokens[:end])
-                masks += b"\0" + sequence.mask[1:end]  # Nothing predicts the first token.
-                bounds.append(len(tokens))
-                self.last_tokens.update(() if is_truncated else tokens[-1:])
-        self.cut = np.array(cut, np.bool_)
+            is_kept, self.sequences = all(ends), len(row)
+            is_cut = longest > limit and any(1 in sequence.mask[limit:] for sequence in row)
+            if is_cut and is_kept and len(row) == 2:
+                is_kept = row[0].tokens[:limit] != row[1].tokens[:limit]
+                self.adjustments.update([] if is_kept else [_ALIKE])
+            self.truncated += is_cut
+            self.emptied += is_cut and not is_kept
+            if is_kept:
+                start = len(masks)
+                for sequence, end in zip(row, ends, strict=True):
+                    tokens.fromlist(sequence.tokens[:end])
+                    masks += b"\0" + sequence.mask[1:end]  # Nothing predicts the first token.
+                    bounds.append(len(masks))
+                cut.append(is_cut)
+                counts.append(masks.count(1, start))
         self._tokens, self._masks = np.frombuffer(tokens, np.int32), np.frombuffer(masks, np.bool_)
-        self._bounds, self.given = np.array(bounds), np.array(given)
+        self._bounds, self.given, self.counts = np.array(bounds), np.array(given), np.array(counts)
+        self.cut = np.frombuffer(cut, np.bool_)
         self.lengths = np.diff(self._bounds).reshape(-1, self.sequences).max(1)
-        starts = self._bounds[:: self.sequences].tolist()
-        self.counts = np.array([masks.count(1, *span) for span in pairwise(starts)], np.int64)
         self.checksum = zlib.crc32(bounds, zlib.crc32(masks, zlib.crc32(tokens)))
+        self.last_tokens = self._last_tokens(list(stops))
 
     @classmethod
     def read(
         cls,
         split: str,
-        sources: list[Source],
-        encode: Callable[[Row], Sequence[Encoded]],
+        sources: Sequence[Source],
+        encode: Callable[[Row], Sequence[Rendered]],
         encoder: Encoder,
         config: Config,
     ) -> "Dataset":
-        """Tokenize the rows of a split, and warn of those that are cut or left out."""
-        limit = config.max_seq_length
-        dataset = cls(each_row(sources, encode), limit)
-        given, fault, cure = len(dataset.given), "have no reply", "Add replies, or --train-on all"
-        if dataset.sequences > 1:
-            fault, cure = (
-                "lack a reply or have the same one twice",
-                "Give each pair two replies that differ",
-            )
-        if dataset.truncated:
-            events.warn(
-                f"--max-seq-length {limit} truncates {dataset.truncated} of the {given} "
-                f"{split} rows, and leaves {dataset.emptied} without a target."
-            )
-        if silent := given - len(dataset) - dataset.emptied:
-            events.warn(f"{silent} of the {given} {split} rows {fault}, and are left out.")
-        if given and not len(dataset):
-            cure = "Raise --max-seq-length" if dataset.emptied else cure
-            raise Error(f"No {split} row has a target left. {cure}.")
+        """Tokenize the rows of a split, and warn of those that are truncated or left out.
+
+        Raises:
+            Error: If a row is bad, or if there are rows but none has a target.
+        """
+        adjustments, ignored, has_replies = Counter[str](), set[str](), True
+
+        def encoded() -> Iterator[Sequence[Encoded]]:
+            nonlocal has_replies
+            done = 0
+            for batch in _batches(each_row(sources, lambda row: (row, encode(row)))):
+                adjustments.update(each for row, _ in batch for each in row.adjustments)
+                ignored.update(*(row.ignored for row, _ in batch))
+                has_replies &= all(has_reply(sequences[0]) for _, sequences in batch)
+                yield from encoder.tokenize([sequences for _, sequences in batch])
+                events.emit(events.Working(f"Tokenizing {split}", done := done + len(batch)))
+
+        dataset = cls(encoded(), config.max_seq_length, encoder.tokenizer.eos_token_ids)
+        dataset.adjustments += adjustments
+        dataset.ignored_columns, dataset.has_replies = sorted(ignored), has_replies
+        dataset.check_targets(split, config.max_seq_length)
         return dataset
+
+    def check_targets(self, split: str, limit: int) -> None:
+        """Warn of the rows that are truncated or left out, and raise if that leaves none."""
+        given, fault, cure = len(self.given), "have no reply", "Add replies, or --train-on all"
+        if self.sequences > 1:
+            fault = "lack a reply or have the same one twice"
+            cure = "Give each pair two replies that differ"
+        if self.truncated:
+            events.warn(
+                f"--max-seq-length {limit} truncates {self.truncated} of the {given} "
+                f"{split} rows, and leaves {self.emptied} without a target."
+            )
+        if silent := given - len(self) - self.emptied:
+            events.warn(f"{silent} of the {given} {split} rows {fault}, and are left out.")
+        if given and not len(self):
+            cure = "Raise --max-seq-length" if self.emptied else cure
+            raise Error(f"No {split} row has a target left. {cure}.")
+
+    def __len__(self) -> int:
+        return len(self.lengths)
 
     @property
     def greatest_token(self) -> int:
@@ -102,15 +141,33 @@ class Dataset:
         start, end = self._bounds[row * self.sequences + side :][:2]
         return self._tokens[start:end], self._masks[start:end]
 
-    def __len__(self) -> int:
-        return len(self.lengths)
-
     def padded(self, rows: Indices, height: int, width: int) -> tuple[Any, Any]:
         """Give tokens and masks of the shape ``(height, sequences, width)``, filled up with 0."""
         tokens = np.zeros((height, self.sequences, width), np.int32)
         masks = np.zeros(tokens.shape, np.bool_)
         for i, j in np.ndindex(len(rows), self.sequences):
-            start, end = self._bounds[rows[i] * self.sequences + j :][:2]
-            tokens[i, j, : end - start] = self._tokens[start:end]
-            masks[i, j, : end - start] = self._masks[start:end]
+            own, mask = self.sequence(int(rows[i]), j)
+            tokens[i, j, : len(own)], masks[i, j, : len(own)] = own, mask
         return tokens, masks
+
+    def _last_tokens(self, stops: list[int]) -> set[int]:
+        is_whole = ~self.cut.repeat(self.sequences)
+        starts, ends = self._bounds[:-1][is_whole], self._bounds[1:][is_whole]
+        last = self._tokens[ends - 1]
+        for back in range(_TAIL, 0, -1):
+            tokens = self._tokens[np.maximum(ends - back, starts)]
+            last = np.where(np.isin(tokens, stops), tokens, last)
+        return set(np.unique(last).tolist())
+
+
+def _batches(
+    rows: Iterable[tuple[Row, Sequence[Rendered]]],
+) -> Iterator[list[tuple[Row, Sequence[Rendered]]]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        if (size := size + len(row[1][0].text)) >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,119 +1,122 @@
-"""Turning a text or a conversation into tokens, and a mask of its targets."""
+"""What each objective makes of a row: first text with its targets, and then tokens and masks."""
 
 import datetime
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
 
 from ..config import Config
 from . import formats, pairs
-from .formats import BadRow, Chat, Row
-from .templates import Span, Template, shared
+from .chat.rendering import READY_MADE, Renderer
+from .chat.targets import STOPPED
+from .chat.template import Template, shared
+from .messages import Chat
+from .rows import BadRow, Row
+from .tokenizing import BatchTokenizer, Encoded, Plain, Rendered, Templated
 
-NO_TEMPLATE = (
+_NO_TEMPLATE = (
     "the model has no chat template for these messages. Use its instruct version, put a "
     "chat_template.jinja into its folder, or write rows of 'text', or 'prompt' and 'completion'"
 )
 
-_SAMPLE = "One line,\n\n and another."
-
-
-class Encoded(NamedTuple):
-    """One sequence. The mask has a 1 for each token that is a target."""
-
-    tokens: list[int]
-    mask: bytearray
-
 
 class Encoder:
-    """Encodes rows with one tokenizer."""
+    """Encodes rows with one tokenizer.
+
+    Attributes:
+        tokenizer: That tokenizer, with ``date`` as its chat template's today.
+    """
 
     def __init__(self, tokenizer: Any, config: Config, date: datetime.date) -> None:
-        self._train_on = config.train_on
-        self._tokenizer, self._template = tokenizer, Template(tokenizer)
-        # Only the backend tells where each token lies in the text.
-        backend: Any = getattr(tokenizer, "backend_tokenizer", None)
-        sample = tokenizer.encode(_SAMPLE, add_special_tokens=False)
-        is_same = backend and backend.encode(_SAMPLE, add_special_tokens=False).ids == sample
-        self._backend = backend if is_same else None
+        template = Template(tokenizer, date)
+        self.tokenizer, self._train_on = template.tokenizer, config.train_on
+        self._renderer = Renderer(template) if tokenizer.has_chat_template else None
+        self._tokenize = BatchTokenizer(tokenizer)
 
-    def supervised(self, row: Row) -> Sequence[Encoded]:
+    def supervised(self, row: Row) -> Sequence[Rendered]:
         """Give the one sequence of a row to learn from."""
-        return [self._encode(formats.parse(*row), self._train_on)]
+        return [self._render(formats.parse(row), self._train_on, row)]
 
-    def pair(self, row: Row) -> Sequence[Encoded]:
+    def pair(self, row: Row) -> Sequence[Rendered]:
         """Give the chosen and the rejected sequence."""
-        parsed, train_on = pairs.parse(*row), "last" if self._train_on == "last" else "replies"
-        sides = [self._encode(side, train_on) for side in parsed]
-        if isinstance(parsed[0], str) or sides[0].tokens == sides[1].tokens:
-            common = shared(sides[0].tokens, sides[1].tokens)
-            for side in sides:
-                side.mask[:common] = bytes(common)
-        return sides
+        train_on = "last" if self._train_on == "last" else "replies"
+        return [self._render(side, train_on, row) for side in pairs.parse(row)]
 
     def as_messages(self, row: Row) -> dict[str, Any]:
-        """Give the row as mlx-lm's datasets take it."""
-        chat = formats.parse(*row)
+        """Give the row as mlx-lm's datasets take it, or raise if they would change its meaning."""
+        chat, values, features = formats.parse(row), row.values, row.features
+        self._render(chat, "all", row)
+        row.adjustments.discard(STOPPED)
+        # mlx-lm picks the form by the keys alone, and sorts rows by how many they have.
+        values = {key: x for key, x in values.items() if x is not None or key not in features}
         if isinstance(chat, str):
-            return row.values
-        if not self._tokenizer.has_chat_template:
-            raise BadRow(NO_TEMPLATE)
-        key = formats.feature(row.config, "chat")
-        is_known = chat.is_plain or (key in row.first and all("role" in m for m in row.values[key]))
-        return row.values if is_known else {key: chat.messages, "tools": chat.tools}
+            return values
+        cure = "Leave --mlx-lm-batches out"
+        if not self._renderer:
+            raise BadRow(_NO_TEMPLATE)
+        if READY_MADE in row.adjustments:
+            raise BadRow(f"the prompt has the chat template, and mlx-lm would add it again. {cure}")
+        targets = chat.messages[-1 if self._train_on == "last" else 0 :]
+        if any(message.get("weight") == 0 for message in targets):
+            row.drop("weight", "mlx-lm trains on a message that is marked as no target", cure)
+        given = self._turns_for_mlx_lm(row, chat)
+        if given is None:
+            return {features.chat: chat.messages, "tools": chat.tools}
+        if len(chat.messages) > given:
+            name = "system" if values.get("system") else "system_prompt"
+            row.drop(name, f"mlx-lm leaves the column {name!r} out", cure)
+        if formats.JOINED in row.adjustments:
+            row.drop("input", "mlx-lm leaves the column 'input' out", cure)
+        return values | {"tools": chat.tools} if isinstance(values.get("tools"), str) else values
 
-    def _encode(self, row: Chat | str, train_on: str) -> Encoded:
-        """Encode a row, whose targets are ``all`` its tokens, its ``replies`` or the ``last``."""
-        try:
-            if isinstance(row, str):
-                return self._plain("", row)
-            if self._tokenizer.has_chat_template:
-                return self._chat(row, train_on)
-            if not row.is_plain:
-                raise BadRow(NO_TEMPLATE)
-            *prompts, completion = (message["content"] for message in row.messages)
+    def tokenize(self, rows: Sequence[Sequence[Rendered]]) -> Iterator[Sequence[Encoded]]:
+        """Encode many rows at once. What two whole texts start with is their prompt."""
+        encoded = self._tokenize([sequence for row in rows for sequence in row])
+        for row in rows:
+            sides = list(islice(encoded, len(row)))
+            if len(sides) == 2 and (not has_reply(row[0]) or sides[0].tokens == sides[1].tokens):
+                common = shared(sides[0].tokens, sides[1].tokens)
+                for side in sides:
+                    side.mask[:common] = bytes(common)
+            yield sides
+
+    @staticmethod
+    def _turns_for_mlx_lm(row: Row, chat: Chat) -> int | None:
+        """Count the turns that mlx-lm finds in the row, if it can read them as they are."""
+        if chat.is_plain:
+            return 2
+        turns = row.values.get(row.features.chat)
+        if formats.form_of(row) != (row.features.chat,) or not isinstance(turns, list):
+            return None
+        if not all("role" in turn for turn in turns):
+            return None
+        if [turn["role"] for turn in turns] == [m["role"] for m in chat.messages[-len(turns) :]]:
+            return len(turns)
+        row.adjustments.add("have a role in another spelling")
+        return None
+
+    def _render(self, parsed: Chat | str, train_on: str, row: Row) -> Rendered:
+        rendered: Rendered
+        if isinstance(parsed, str):
+            rendered = Plain(parsed)
+        elif self._renderer:
+            rendered = Templated(*self._renderer(parsed, train_on, row))
+        elif parsed.is_plain:
+            if parsed.tools:
+                row.drop("tools", "only a chat template can write 'tools'", "Use a model with one")
+            *prompts, completion = (message["content"] for message in parsed.messages)
             prompt = "\n\n".join(prompts)
-            is_masked = train_on != "all"
-            return self._plain(*((prompt, completion) if is_masked else ("", prompt + completion)))
-        except (TypeError, ValueError) as error:
-            raise BadRow(f"the tokenizer cannot take this row ({error!r})") from None
-
-    def _plain(self, prompt: str, completion: str) -> Encoded:
-        """Encode text between one BOS token, if the model has those, and one EOS token."""
-        tokens, eos = self._with_bos(prompt + completion), self._tokenizer.eos_token_id
-        first = shared(self._with_bos(prompt), tokens) if prompt else 0
-        if eos is not None and not self._tokenizer.eos_token_ids.intersection(tokens[-1:]):
-            tokens.append(eos)
-        return Encoded(tokens, bytearray(first) + b"\1" * (len(tokens) - first))
-
-    def _with_bos(self, text: str) -> list[int]:
-        tokens: list[int] = self._tokenizer.encode(text)
-        return tokens[1:] if tokens[:2] == [self._tokenizer.bos_token_id] * 2 else tokens
-
-    def _chat(self, chat: Chat, train_on: str) -> Encoded:
-        text = self._template.render(chat)
-        if train_on == "all":
-            return self._with_spans(text, [(0, len(text))])
-        # A reply that opens the conversation has no prompt, and one of weight 0 is only context.
-        replies = [i for i, m in enumerate(chat.messages) if i and m["role"] == "assistant"]
-        replies = [i for i in replies if chat.messages[i].get("weight") != 0]
-        wanted = replies[-1:] if train_on == "last" else replies
-        return self._with_spans(text, self._template.replies(chat, text, wanted))
-
-    def _with_spans(self, text: str, spans: list[Span]) -> Encoded:
-        """Make each token a target that has a character in one of the spans."""
-        if self._backend:
-            encoding = self._backend.encode(text, add_special_tokens=False)
-            tokens, (starts, ends) = encoding.ids, zip(*encoding.offsets or [(0, 0)], strict=True)
-            bounds = [(bisect_right(ends, a), bisect_left(starts, b)) for a, b in spans]
+            rendered = Plain(prompt + completion, "" if train_on == "all" else prompt, True)
         else:
-            tokens = self._bare(text)
-            before = {end: shared(self._bare(text[:end]), tokens) for s in spans for end in s}
-            bounds = [(before[a], before[b]) for a, b in spans]
-        mask = bytearray(len(tokens))
-        for first, stop in bounds:
-            mask[first:stop] = b"\1" * len(mask[first:stop])
-        return Encoded(tokens, mask)
+            raise BadRow(_NO_TEMPLATE)
+        try:
+            rendered.text.encode()  # The tokenizer would refuse a whole batch.
+        except UnicodeEncodeError as error:
+            fault = f"half of a character, {error.object[error.start]!r}"
+            raise BadRow(f"the tokenizer cannot take {fault}. Remove it") from None
+        return rendered
 
-    def _bare(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+def has_reply(sequence: Rendered) -> bool:
+    """Tell a conversation from plain text."""
+    return isinstance(sequence, Templated) or sequence.has_reply

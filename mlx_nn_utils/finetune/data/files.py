@@ -1,139 +1,174 @@
-"""Finding the data, and reading its rows one at a time."""
+"""Reading the rows of a JSON, CSV, TSV or Parquet file, one at a time and each after its place."""
 
+import csv
 import json
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TextIO
 
 from ..errors import Error, refusing
-from ..config import Config
-from .formats import BadRow, Row
+from .rows import MAX_CHARACTERS, TOO_LONG, BadRow, as_json, decode_json, from_json, load_json
 
-SPLITS = ("train", "valid", "test")
+SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
 
-_SUFFIXES = (".jsonl", ".json")
-_HUB_SPLITS = {"train": "train[:80%]", "valid": "train[-10%:]", "test": None}
-_Result = TypeVar("_Result")
+Placed = Iterator[tuple[str, Any]]
 
-
-class Source(NamedTuple):
-    """A file, or a split of a dataset on the hub."""
-
-    name: str
-    rows: Callable[[], Iterator[tuple[str, Any]]]
-    """Reads each row anew, after its place."""
-    config: Config
-    """The config, with this source's own names for the features."""
+_SPACE = re.compile(r"\s*")
+_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_STRUCTURED = ("messages", "conversations", "history", "prompt", "completion", "chosen", "rejected")
 
 
-Sources = dict[str, list[Source]]
-
-
-def is_local(config: Config) -> bool:
-    """Tell a path from a name on the hub."""
-    data = config.data
-    is_path = Path(data).exists() or not data[:1].isalnum() or data.endswith(_SUFFIXES)
-    return is_path and not getattr(config, "hf_dataset", None)
-
-
-def find_sources(config: Config, splits: Sequence[str]) -> Sources:
-    """Give the sources of each of these splits. A single file is the first."""
-    found = (_on_disk if is_local(config) else _on_the_hub)(config, list(splits))
-    return {split: found.get(split, []) for split in splits}
-
-
-def require(sources: Sources, split: str, config: Config) -> None:
-    """Raise unless the split has a row."""
-    if not any(next(source.rows(), None) for source in sources.get(split, [])):
-        where = Path(config.data, f"{split}.jsonl")
-        named = where if where.parent.is_dir() else f"--data {config.data}"
-        raise Error(f"--{split} needs rows in {named}, which is missing or empty.")
-
-
-def source_of_rows(name: str, rows: Any, config: Config) -> Source:
-    """Take rows from Python."""
-    return Source(name, partial(_numbered, name, rows), config)
-
-
-def each_row(sources: list[Source], fn: Callable[[Row], _Result]) -> Iterator[_Result]:
-    """Give ``fn(row)`` for each row, and name the place of a bad one."""
-    for source in sources:
-        first = None
-        for place, row in source.rows():
-            try:
-                if not isinstance(row, dict):
-                    raise BadRow(f"a row must be a JSON object, but this is a {type(row).__name__}")
-                first = first or row
-                yield fn(Row(row, first, source.config))
-            except BadRow as fault:
-                raise Error(f"{place}: {fault}.") from None
-
-
-def _on_disk(config: Config, used: list[str]) -> Sources:
-    path = Path(config.data)
-    if not path.exists():
-        raise Error(f"--data {config.data} does not exist. Name a file, or a folder of them.")
-    if path.is_dir():
-        named = {split: [path / f"{split}{suffix}" for suffix in _SUFFIXES] for split in used}
-        files = {split: list(filter(Path.exists, named[split]))[:1] for split in used}
-    elif {"train", "test"} <= set(used):
-        raise Error("--train with --test needs a folder with train.jsonl and test.jsonl.")
-    else:
-        files = {used[0]: [path]}
-    return {s: [Source(str(f), partial(_read, f), config) for f in files[s]] for s in files}
-
-
-def _read(path: Path) -> Iterator[tuple[str, Any]]:
+def read(path: Path) -> Placed:
+    """Read a file by its suffix, and one with another suffix as JSON."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        yield from _parquet(path)
+        return
+    cure = f"(save it as UTF-8, in one of the formats {', '.join(SUFFIXES)})."
     with (
-        refusing(f"Cannot read {path} as UTF-8", OSError, UnicodeError),
+        refusing(f"Cannot read {path}", OSError),
+        refusing(f"Cannot read {path} as UTF-8", UnicodeError, cure=cure),
         path.open(encoding="utf-8-sig") as file,
     ):
-        is_first = True
-        for number, line in enumerate(file, 1):
-            if is_first and line.lstrip().startswith("["):
-                yield from _numbered(f"{path}", _loaded(line + file.read(), path, number))
-            elif line.strip():
-                yield f"{path}, line {number}", _loaded(line.rstrip(), path, number)
-                is_first = False
+        if suffix in (".csv", ".tsv"):
+            yield from _table(path, file, "excel" if suffix == ".csv" else "excel-tab")
+        else:
+            yield from _json(path, file)
 
 
-def _loaded(text: str, path: Path, line: int) -> Any:
+def numbered(name: str, rows: Iterable[Any], is_arrow: bool) -> Placed:
+    """Take rows that are Python's objects already."""
+    for number, row in enumerate(rows, 1):
+        place = f"{name}, row {number}"
+        try:
+            yield place, as_json(row, is_arrow)
+        except BadRow as fault:
+            raise Error(f"{place}: {fault}.") from None
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    """Never hold more of a line than it takes to see that it is too long."""
+    return iter(partial(file.readline, MAX_CHARACTERS + 2), "")
+
+
+def _json(path: Path, file: TextIO) -> Placed:
+    name, is_first = str(path), True
+    for number, line in enumerate(_lines(file), 1):
+        if line.isspace():
+            continue
+        if is_first and line.lstrip().startswith("["):
+            yield from _array(name, "\n" * (number - 1) + line + file.read())
+            return
+        is_first, place = False, f"{name}, line {number}"
+        try:
+            if len(line) > MAX_CHARACTERS + 1:
+                raise BadRow(TOO_LONG)
+            yield place, load_json(line.rstrip())
+        except BadRow as fault:
+            raise Error(f"{place}: {fault}.") from None
+        except json.JSONDecodeError as error:
+            raise _not_json(place, error) from None
+
+
+def _array(name: str, text: str) -> Placed:
+    """Parse one row at a time, so that each has a line, and only one is held."""
+
+    def after_space(position: int) -> int:
+        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+    start, line, counted, number = after_space(text.index("[") + 1), 1, 0, 0
     try:
-        return json.loads(text)
+        while not text.startswith("]", start):
+            line, counted, number = line + text.count("\n", counted, start), start, number + 1
+            place = f"{name}, row {number} (line {line})"
+            row, end = decode_json(text, start)
+            yield place, row
+            if text.startswith(",", start := after_space(end)):
+                start = after_space(start + 1)
+            elif not text.startswith("]", start):
+                raise json.JSONDecodeError("Expecting ',' delimiter", text, start)
+        if (end := after_space(start + 1)) < len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
+    except BadRow as fault:
+        raise Error(f"{place}: {fault}.") from None
     except json.JSONDecodeError as error:
-        raise Error(
-            f"{path}, line {line + error.lineno - 1}: not JSON at column {error.colno} "
-            f"({error.msg}). Write one object a line, or one array of objects."
-        ) from None
+        raise _not_json(f"{name}, line {error.lineno}", error) from None
 
 
-def _numbered(name: str, rows: Any) -> Iterator[tuple[str, Any]]:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+def _not_json(place: str, error: json.JSONDecodeError) -> Error:
+    return Error(
+        f"{place}: not JSON at column {error.colno} ({error.msg}). "
+        "Write one object a line, or one array of objects."
+    )
 
 
-def _on_the_hub(config: Config, used: list[str]) -> Sources:
-    try:
-        from datasets import load_dataset
-    except ModuleNotFoundError as error:
-        raise Error(
-            f"--data {config.data} is no file or folder here. Name one, or for a dataset on the "
-            f"hub, run: pip install {error.name}"
-        ) from None
-    found: Sources = {split: [] for split in used}
+def _table(path: Path, file: TextIO, dialect: str) -> Placed:
+    """Each cell is text, and an empty one is null. Messages are written as JSON."""
+    reader, names = csv.reader(_lines(file), dialect, strict=True), list[str]()
+    while True:
+        place = f"{path}, line {reader.line_num + 1}"
+        usual = csv.field_size_limit(MAX_CHARACTERS)  # The limit is the whole process's.
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+            if sum(map(len, cells)) > MAX_CHARACTERS:
+                raise BadRow(TOO_LONG)
+            row = _record(names, cells) if names else None
+        except (csv.Error, BadRow) as error:
+            fault = TOO_LONG if "field limit" in str(error) else error
+            if isinstance(fault, csv.Error):
+                fault = f"{fault}. Put the cell in quotes, and double each quote inside it"
+            raise Error(f"{place}: {fault}.") from None
+        finally:
+            csv.field_size_limit(usual)
+        if row:
+            yield place, row
+        elif not names and any(map(str.strip, cells)):
+            names = [cell.strip() or f"column {i}" for i, cell in enumerate(cells, 1)]
 
-    def add(split: str, name: str, rows: Any, features: dict[str, Any]) -> None:
-        own = config.model_copy(update={k: v for k, v in features.items() if "_feature" in k})
-        found[split].append(Source(name, partial(_numbered, f"{name}, {split}", rows), own))
 
-    entries = getattr(config, "hf_dataset", None) or []
-    with refusing("Cannot load the dataset", OSError, ValueError, LookupError, TypeError):
-        whole = {} if entries else load_dataset(config.data)
-        for split in used:
-            if names := sorted(name for name in whole if name.removesuffix("ation") == split):
-                add(split, config.data, whole[names[0]], {})
-            for entry in entries if isinstance(entries, list) else [entries]:
-                if part := entry.get(f"{split}_split", _HUB_SPLITS[split]):
-                    rows = load_dataset(entry["path"], split=part, **entry.get("config", {}))
-                    add(split, entry["path"], rows, entry)
-    return found
+def _record(names: list[str], cells: list[str]) -> dict[str, Any] | None:
+    """Give nothing for an empty row, or for the header of a further file that was appended."""
+    if not any(map(str.strip, cells)) or (len(names) > 1 and cells == names):
+        return None
+    if len(set(names)) < len(names):
+        raise BadRow(f"two columns have the same name: {names}. Rename one")
+    if any(map(str.strip, cells[len(names) :])):
+        raise BadRow(
+            f"the row has {len(cells)} cells, but the first row names the columns {names}. It must "
+            "be the header, and a cell that holds the separator must be in quotes"
+        )
+    row: dict[str, Any] = dict.fromkeys(names)
+    for name, cell in zip(names, cells, strict=False):
+        is_json = _MESSAGES.match(cell) and name.lower() in _STRUCTURED
+        row[name] = from_json(cell, repr(name)) if is_json else cell or None
+    return row
+
+
+def _parquet(path: Path) -> Placed:
+    import pyarrow
+    import pyarrow.parquet
+
+    def rows(file: Any) -> Iterator[Any]:
+        kind = pyarrow.struct(list(file.schema_arrow))
+        has_json = "arrow.json" in str(kind)
+        for batch in file.iter_batches(256):
+            for row in batch.to_pylist(maps_as_pydicts="strict"):
+                yield _with_json_parsed(row, kind) if has_json else row
+
+    errors = OSError, ValueError, KeyError, pyarrow.ArrowException
+    with refusing(f"Cannot read {path}", *errors), pyarrow.parquet.ParquetFile(path) as file:
+        yield from numbered(str(path), rows(file), is_arrow=True)
+
+
+def _with_json_parsed(value: Any, kind: Any) -> Any:
+    """Arrow gives a value of its type JSON as the text."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return load_json(value)
+    if isinstance(value, list):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {f.name: _with_json_parsed(value[f.name], f.type) for f in kind.fields}
+    return value

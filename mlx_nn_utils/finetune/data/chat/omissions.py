@@ -1,0 +1,121 @@
+"""Making sure that a chat template has written all of a conversation into its text."""
+
+import json
+import re
+from typing import NamedTuple
+
+from ..columns import MEDIA
+from ..messages import MARKS, REASONING, ROLES, Chat, Message
+from ..rows import BadRow, Row, is_blank
+from .template import ASKING, MARK, Template, mark, with_calls, with_mark
+
+_OTHER_TEXT = {"tools", "functions", "function_calls", "function_call", "tool_plan", "refusal"}
+_OTHER_TEXT |= {"value", "text", "documents", "train_detail", "training_detail", *MEDIA}
+"""The further keys of a message that matter. Any others only describe it."""
+_READ = {"role", "content", "tool_calls", "tool_call_id", *REASONING, *MARKS}
+
+_BREAK = re.compile(r"[\r\n]+|</?think>|/(?:no_?)?think\b|/system_override")
+"""A template may change the ends of lines, and take a switch out of a message."""
+_CURE = "Use a model whose template keeps it"
+
+
+class _Piece(NamedTuple):
+    name: str
+    text: str
+    message: int
+
+
+def check_roles(template: Template, chat: Chat) -> None:
+    """Many templates write any role into the text, so it must be usual or be named in them."""
+    for role in {message["role"] for message in chat.messages}.difference(ROLES):
+        if f"'{role}'" not in template.source and f'"{role}"' not in template.source:
+            raise BadRow(f"the role {role!r} is unknown. Use one of {', '.join(ROLES[:4])}")
+
+
+def check_omissions(template: Template, chat: Chat, text: str, row: Row) -> None:
+    """Raise if ``text`` lacks a part of ``chat``, unless the user has agreed to that."""
+    _check_calls(template, chat)
+    _check_texts(template, chat, text, row)
+    if chat.tools and _is_same(template, chat._replace(tools=None), text):
+        row.drop("tools", "the model's chat template leaves the row's 'tools' out", _CURE)
+    further = {key for m in chat.messages for key in m.keys() - _READ if not is_blank(m[key])}
+    for key in sorted(further):
+        if key in _OTHER_TEXT:
+            others = [{k: x for k, x in m.items() if k != key} for m in chat.messages]
+            if key in MEDIA or _is_same(template, chat._replace(messages=others), text):
+                row.drop(key, f"a message's {key!r} would not reach the model", "Remove it")
+        elif not all(str(m[key]) in text for m in chat.messages if key in m):
+            row.ignored.add(f"{key} of a message")
+
+
+def _is_same(template: Template, chat: Chat, text: str) -> bool:
+    try:
+        return template.render(chat) == text
+    except BadRow:
+        return False
+
+
+def _check_calls(template: Template, chat: Chat) -> None:
+    if count := sum(len(message.get("tool_calls", ())) for message in chat.messages):
+        marks = map(mark, range(count))
+        renamed = with_calls(chat, lambda function: function | {"name": next(marks)})
+        if len(set(MARK.findall(template.render(renamed)))) < count:
+            raise BadRow(
+                "the model's chat template drops this row's tool calls. Use a model whose "
+                "template has tools, or write the calls into the content"
+            )
+
+
+def _check_texts(template: Template, chat: Chat, text: str, row: Row) -> None:
+    """A short text may be there by chance, so the template must also keep a mark at its end."""
+    pieces: list[_Piece] = []
+    marked = [_marked(message, i, pieces) for i, message in enumerate(chat.messages)]
+    kept = set(MARK.findall(template.render(chat._replace(messages=marked))))
+    position = 0
+    for number, piece in enumerate(pieces):
+        if str(number) in kept and (found := _find(piece.text, text, position)) >= 0:
+            position = found
+            continue
+        message, is_reasoning = chat.messages[piece.message], piece.name == REASONING[0]
+        # What comes with a call is reasoning to some templates.
+        may_be_stripped = is_reasoning or "tool_calls" in message
+        if may_be_stripped and piece.message < len(chat.messages) - 1:
+            alone = template.probe(ASKING, marked[piece.message])
+            if mark(number) in alone and _find(piece.text, MARK.sub("", alone), 0) >= 0:
+                continue
+        what = "reasoning" if is_reasoning else f"{piece.name}'s text"
+        fault = f"the model's chat template drops the {what} in message {piece.message + 1}"
+        row.drop(piece.name, fault, _CURE)
+
+
+def _marked(message: Message, i: int, pieces: list[_Piece]) -> Message:
+    """Give the message with a mark at the end of each of its texts, which join ``pieces``."""
+
+    def piece(name: str, text: str) -> str:
+        if not _BREAK.sub("", text).strip():
+            return text
+        pieces.append(_Piece(name, text, i))
+        return with_mark(text, len(pieces) - 1)
+
+    changes, content, thoughts = {}, message["content"], dict[str, str]()
+    for key in REASONING:
+        if not is_blank(thought := message.get(key)):
+            if not isinstance(thought, str):
+                raise BadRow(f"a message's {key!r} must be a string")
+            thoughts[thought] = changes[key] = thoughts.get(thought) or piece(REASONING[0], thought)
+    is_reply = message["role"] == "assistant"
+    thought, tag, answer = content.rpartition("</think>") if is_reply else ("", "", content)
+    content = piece(REASONING[0], thought) + tag + piece(message["role"], answer)
+    return message | changes | {"content": content}
+
+
+def _find(piece: str, text: str, start: int) -> int:
+    """Give the place of a piece's last line if all are there, as they are or as JSON; else -1."""
+    for line in filter(None, map(str.strip, _BREAK.split(piece))):
+        if (found := text.find(line, start)) < 0:
+            forms = [json.dumps(line, ensure_ascii=only)[1:-1] for only in (False, True)]
+            places = (text.find(form, at) for at in (start, 0) for form in (*forms, line))
+            if (found := next((place for place in places if place >= 0), -1)) < 0:
+                return -1
+        start = found
+    return start

@@ -1,0 +1,133 @@
+"""Rendering conversations with their targets, most of them with one run of the template.
+
+Checking a text and finding its replies takes several runs. So that is done once for each sequence
+of roles, with placeholders for the contents. A row whose own text is that outline with its contents
+filled in has lost nothing, and has its targets in the same places.
+"""
+
+import re
+from itertools import accumulate
+from typing import NamedTuple
+
+from ..messages import Chat
+from ..rows import BadRow, Row
+from .omissions import check_omissions, check_roles
+from .replies import Span
+from .targets import STOPPED, stopped, with_targets
+from .template import Template
+
+READY_MADE = "already have the chat template, and do not get it again"
+
+_PLACEHOLDER = re.compile(r"qzTEXT(\d+)TXETzq")
+_MOST_MESSAGES, _MOST_OUTLINES = 16, 1000
+
+Targeted = tuple[str, list[Span] | None]
+"""A text, and the spans of its targets, or None if all are."""
+
+
+class _Outline(NamedTuple):
+    rendered: str
+    """The template's text, as a format string for the contents."""
+    final: str
+    """The same, with any stop token that it gets."""
+    order: list[int]
+    """The messages in the order in which it has them."""
+    bounds: list[tuple[int, int]] | None
+    """For each end of each span, how many contents come before it, and other characters."""
+    adjustments: set[str]
+
+    @classmethod
+    def of(cls, rendered: str, targeted: Targeted, adjustments: set[str]) -> "_Outline":
+        final, spans = targeted
+        parts = [_PLACEHOLDER.subn("", final[:end]) for span in spans or () for end in span]
+        bounds = None if spans is None else [(count, len(rest)) for rest, count in parts]
+        forms = (text.replace("{", "{{").replace("}", "}}") for text in (rendered, final))
+        rendered, final_form = (_PLACEHOLDER.sub(r"{\1}", form) for form in forms)
+        order = list(map(int, _PLACEHOLDER.findall(final)))
+        return cls(rendered, final_form, order, bounds, adjustments)
+
+    def fill(self, contents: list[str], text: str) -> Targeted | None:
+        if self.rendered.format(*contents) != text:
+            contents = list(map(str.strip, contents))
+            if self.rendered.format(*contents) != text:
+                return None
+        text = text if self.final == self.rendered else self.final.format(*contents)
+        if self.bounds is None:
+            return text, None
+        before = [0, *accumulate([len(contents[i]) for i in self.order])]
+        ends = [before[count] + rest for count, rest in self.bounds]
+        return text, list(zip(ends[::2], ends[1::2], strict=True))
+
+
+class Renderer:
+    """Renders conversations with one template."""
+
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self._outlines: dict[tuple[object, ...], _Outline | None] = {}
+
+    def __call__(self, chat: Chat, train_on: str, row: Row) -> Targeted:
+        """Render a conversation, whose targets are ``all``, its ``replies`` or the ``last``."""
+        template = self._template
+        for i, message in enumerate(chat.messages):
+            if message["role"] in ("user", "system") and template.is_rendered(message["content"]):
+                return self._ready_made(chat, i, train_on, row)
+        if template.is_dated:
+            row.adjustments.add("got the run's date from the chat template")
+        if outline := self._outline(chat, train_on, row):
+            contents = [message["content"] for message in chat.messages]
+            if targeted := outline.fill(contents, template.apply(chat)):
+                row.adjustments |= outline.adjustments
+                return targeted
+        return self._checked(chat, train_on, row)
+
+    def _checked(self, chat: Chat, train_on: str, row: Row) -> Targeted:
+        check_roles(self._template, chat)
+        chat, text = self._template.settle(chat)
+        if chat.without_thinking:
+            row.adjustments.add("have no reasoning, and are rendered with thinking off")
+        check_omissions(self._template, chat, text, row)
+        return with_targets(self._template, chat, text, train_on, row)
+
+    def _outline(self, chat: Chat, train_on: str, row: Row) -> _Outline | None:
+        if chat.tools or len(chat.messages) > _MOST_MESSAGES:
+            return None
+        shape: list[object] = [train_on]
+        for message in chat.messages:
+            role, start, weight = message["role"], message["content"][:1], message.get("weight")
+            if len(message) > 2 + (weight in (0, 1)) or not message["content"].strip():
+                return None
+            if role == "assistant" and (start in "<[" or start.isspace()):
+                return None  # It could go on as the generation prompt does.
+            shape += (role, weight)
+        if (key := tuple(shape)) not in self._outlines and len(self._outlines) < _MOST_OUTLINES:
+            messages = [m | {"content": f"qzTEXT{i}TXETzq"} for i, m in enumerate(chat.messages)]
+            blank, other = Chat(messages), Row({}, {}, row.config, row.features)
+            try:
+                rendered, targeted = (
+                    self._template.apply(blank),
+                    self._checked(blank, train_on, other),
+                )
+                self._outlines[key] = _Outline.of(rendered, targeted, other.adjustments)
+            except BadRow:
+                self._outlines[key] = None
+        return self._outlines.get(key)
+
+    def _ready_made(self, chat: Chat, i: int, train_on: str, row: Row) -> Targeted:
+        """Take a prompt that has its template as it is, with the one reply that follows it."""
+        template, (first, *others) = self._template, chat.messages
+        is_alone = [m.keys() - {"weight"} for m in others] == [{"role", "content"}]
+        is_alone = is_alone and others[0]["role"] == "assistant" and others[0].get("weight") != 0
+        if i or chat.tools or not is_alone or not template.ends_with_header(first["content"]):
+            raise BadRow(
+                f"message {i + 1} already has the chat template's markers, and would get them "
+                "again. Remove them, or write the whole conversation as a row of 'text'"
+            )
+        row.adjustments.add(READY_MADE)
+        prompt = template.with_bos(first["content"])
+        text = prompt + others[0]["content"]
+        if template.stops and not text.rstrip().endswith(template.stops):
+            row.adjustments.add(STOPPED)
+            ending = next(filter(template.stops.__contains__, template.closings[-1:]), None)
+            text = stopped(template, text, ending or template.stop_after(others[0]))
+        return text, None if train_on == "all" else [(len(prompt), len(text.rstrip()))]

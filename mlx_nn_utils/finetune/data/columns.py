@@ -1,0 +1,121 @@
+"""The columns that we know, and making sure that the unused ones of a row do not matter."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from .rows import Features, Row, is_blank
+
+_READ = {"prompt", "completion", "messages", "text", "conversations", "chosen", "rejected"}
+_READ |= {"instruction", "input", "output", "history", "system", "system_prompt", "tools"}
+_READ |= {"question", "query"}
+"""Those that some form reads."""
+
+_PROMPTS = {"instruction", "input", "question", "query", "context", "passage", "history"}
+_PROMPTS |= {"system", "system_prompt", "system_message", "document", "documents"}
+_PROMPTS |= {"tools", "functions"}
+_OTHER_TEXT = {"prompt", "text", "messages", "conversations", "completion", "output", "response"}
+_OTHER_TEXT |= {"reasoning_content", "reasoning", "thinking"}
+"""Those whose text is meant for the model."""
+
+MEDIA = {
+    f"{kind}{end}" for kind in ("image", "video", "audio") for end in ("", "s", "_url", "_path")
+}
+_SETTINGS = {"chat_template_kwargs", "loss_mask", "completion_mask", "assistant_masks", "mask"}
+_VERDICTS = {"label", "kto_tag"}
+_BAD = {"false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable"}
+
+_SHORT = 8
+"""Fewer characters are part of another text by chance, unless they are a word of it."""
+
+
+class Spelling:
+    """Gives known columns their usual names, whatever their case and the spaces around them."""
+
+    def __init__(self, features: Features) -> None:
+        self._usual = {name.strip().lower(): name for name in (*_READ, *features)}
+        self._right = set[str]()
+
+    def usual(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Give ``values`` itself if no name changes. Of two spellings, the usual one counts."""
+        if values.keys() <= self._right:
+            return values
+        renamed = {}
+        for key, value in values.items():
+            name = self._usual.get(key.strip().lower(), key)
+            renamed[key if name in values or name in renamed else name] = value
+            if name == key:
+                self._right.add(key)
+        return values if renamed.keys() == values.keys() else renamed
+
+
+def check_unused(row: Row, used: Collection[str], prompts: Sequence[str], reply: str) -> None:
+    """Raise if a column that is not ``used`` has text of its own, or changes what the row means.
+
+    Args:
+        row: It learns which columns are ignored.
+        used: The columns that the text comes from.
+        prompts: The text before the last reply; or all, if the row is plain text.
+        reply: The last reply.
+    """
+    for key, value in row.values.items():
+        if key in used:
+            continue
+        row.ignored.add(key)
+        if is_blank(value):
+            continue
+        name, word = key.strip().lower(), "" if isinstance(value, (list, dict)) else str(value)
+        if name in MEDIA:
+            row.drop(key, f"the row has {key!r}, but only text is trained on", "Remove such rows")
+        elif name in _SETTINGS and word.strip() != "{}":
+            row.drop(key, f"the column {key!r} cannot be honored", "Remove it")
+        elif name == "weight" and word.strip() not in ("1", "1.0"):
+            row.drop(key, f"the row has the weight {value!r}, but all count alike", "Remove it")
+        elif name in _VERDICTS and _is_bad(word, reply) and "chosen" not in used:
+            fault = f"{key!r} is {value!r}, so this reply is not one to learn"
+            row.drop(key, fault, "Remove such rows")
+        elif name in _PROMPTS or name in _OTHER_TEXT:
+            texts = prompts if name in _PROMPTS else [*prompts, reply]
+            is_chosen = row.config.text_feature in used  # The user has named the one column.
+            if not (is_chosen or is_within(value, texts) or _is_copy(row, name, word, reply)):
+                fault = f"the text of the column {key!r} would not reach the model"
+                row.drop(key, fault, f"Put it into {next(iter(used))!r}")
+
+
+def is_within(value: Any, texts: Sequence[str]) -> bool:
+    """Tell whether all the text in ``value`` is also in ``texts``, apart from white space."""
+    each = {" ".join(text.split()) for text in texts}
+    whole = " ".join(" ".join(texts).split())
+    for part in (" ".join(text.split()) for text in _strings(value)):
+        if not part or part in each:
+            continue
+        is_word = len(part) < _SHORT and part.isascii()
+        if not (re.search(rf"(?<!\w){re.escape(part)}(?!\w)", whole) if is_word else part in whole):
+            return False
+    return True
+
+
+def _is_bad(verdict: str, reply: str) -> bool:
+    """Beside plain text, or as a copy of the reply, a label is a class."""
+    verdict = verdict.strip().lower()
+    return (
+        verdict in _BAD and verdict != reply.strip().lower() and (bool(reply) or verdict == "false")
+    )
+
+
+def _is_copy(row: Row, name: str, text: str, reply: str) -> bool:
+    """Tell the whole row written out with headings, as Alpaca's ``text`` is."""
+    core = row.values.get("instruction") or reply
+    return name in ("text", "prompt") and bool(core) and is_within(core, [text])
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [x for key, x in value.items() if key in ("content", "value", "text")] or list(
+            value.values()
+        )
+    if isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif value is not None:
+        yield str(value)
