@@ -32,8 +32,8 @@ jobs:
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
       - name: Install MPI and OpenBLAS
@@ -57,8 +57,8 @@ jobs:
       # pip always takes the newest MLX, so the weekly run has the newest of both.
       NEWEST: ${{ github.event_name == 'schedule' || inputs.newest }}
     steps:
-      - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.13"
       - name: Lift the gem's pin
@@ -103,7 +103,7 @@ jobs:
             printf '\n## %s\n\n' "$run"
             cat "reports/$run.md" || echo "This comparison could not run. See the log."
           done >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v5
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: parity
