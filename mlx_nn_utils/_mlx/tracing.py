@@ -61,6 +61,11 @@ def is_evaluated(array: mx.array) -> bool:
     return "label" not in _graph_of(array)
 
 
+def awaits_a_read(array: mx.array) -> bool:
+    """Tell whether evaluating ``array`` would read from a file."""
+    return '"Load"' in _graph_of(array)
+
+
 def is_abstract(array: mx.array) -> bool:
     """Guess whether ``array`` is being compiled or mapped over, if that is cheap to find out."""
     if not is_traced(array) or _graph_of(array).count("label") > _SMALL_GRAPH:

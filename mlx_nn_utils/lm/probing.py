@@ -14,7 +14,6 @@ from ..precision import is_float
 from ..state.snapshot import snapshot_of_data
 
 _DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
-_GLANCE = 64
 
 
 def require_model(model: Any, who: str) -> None:
@@ -61,7 +60,10 @@ def probing(model: nn.Module, unread: Sequence[nn.Module] = ()) -> Iterator[None
 
 def _is_blank(weight: mx.array) -> bool:
     is_matrix = is_float(weight) and weight.ndim > 1 and weight.dtype != mx.float64
-    return is_matrix and not weight.reshape(-1)[:_GLANCE].any() and not weight.any()
+    if not (is_matrix and weight.size):
+        return False
+    mx.eval(weight)  # By itself, in case it is a read. See Note [Finished reads].
+    return not weight[(slice(1),) * (weight.ndim - 1)].any() and not weight.any()
 
 
 def some_tokens(rows: int, length: int) -> mx.array:

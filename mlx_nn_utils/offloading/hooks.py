@@ -11,16 +11,17 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from .. import trees
+from .._mlx.order import barrier, gradients_before
 from .._mlx.tracing import is_abstract
 from ..engine.region import Region, innermost
 from ..engine.tape import Tape
 from ..modules.hooks import Level, hook_at
 from ..modules.slots import Slot
-from ..precision import never_evaluated
+from ..precision import is_float, never_evaluated
 from ..state.boundary import Opaque
 from .files import WHO, ChangedFileError, require_unchanged_files, watched
 from .holding import Held
-from .readers import reader
+from .readers import note_for_layers, reader
 from .weights import (
     NeedsEager,
     WeightOnDisk,
@@ -48,8 +49,15 @@ class ReadHook(Opaque):
             return call(*args, **kwargs)
         if hook_at(call.__self__, Level.RECOMPUTE) or innermost.get() != _around_model.get():
             return with_weights(call, *args, **kwargs)
+        # With a milestone on each side, all micro-batches are through before the next read starts.
+        note = note_for_layers.get() if innermost.get() is None else None
+        if note and args and is_float(args[0]):
+            args = *gradients_before(args[0], [args[0]], note), *args[1:]
         with Tape() as tape:
-            return tape.record(Region(partial(with_weights, call), args, kwargs))
+            result = tape.record(Region(partial(with_weights, call), args, kwargs))
+        if note:
+            note(barrier(filter(is_float, trees.leaves(result))))
+        return result
 
     def __reduce__(self) -> Any:
         return type(self), ()  # A copy of the model holds ordinary arrays.
@@ -65,7 +73,7 @@ class ModelHook(ReadHook):
             if self.held.files not in (watched.get() or ()):  # A step has done it.
                 settle(model)
         # These too are resting, so a layer that is called still makes a read of its own.
-        with reading(outside_blocks(model), lambda sources: [s.resting() for s in sources]):
+        with reading(outside_blocks(model), _resting_apart):
             outer = _around_model.set(innermost.get())
             try:
                 return call(*args, **kwargs)
@@ -77,6 +85,11 @@ def with_weights(call: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a module's method, with a read of its weights."""
     with reading(on_disk(call.__self__), reader.get(), [args, kwargs]):
         return call(*args, **kwargs)
+
+
+def _resting_apart(sources: list[WeightOnDisk]) -> list[mx.array]:
+    """Give resting weights that are ready for use. One that is not used is never read."""
+    return [source.resting(*reader.get()([source])) for source in sources]
 
 
 def _require_eager(arguments: Any) -> None:

@@ -2,6 +2,7 @@
 
 import numbers
 import weakref
+from itertools import groupby
 from os import PathLike
 from typing import NamedTuple, TypeVar
 
@@ -48,7 +49,7 @@ def offload_inplace(model: _Model, folder: str | PathLike[str], *, keep: int = 0
         raise TypeError(f"{WHO} Expected a module, but got {type(model).__name__}.")
     if not isinstance(keep, numbers.Real) or isinstance(keep, bool) or not keep >= 0:
         raise ValueError(f"{WHO} keep must be a number of bytes, such as 2**30, but is {keep!r}.")
-    files = WeightFiles(folder, getattr(model, "sanitize", None))
+    files = WeightFiles(folder, model)
     _verify(model, files)
     hook = ReadHook(held := Held(files))
     layers = [m for m in model.modules() if len(m.modules()) == 1 and callable(m)]
@@ -88,23 +89,21 @@ def _verify(model: nn.Module, files: WeightFiles) -> None:
         raise ValueError(f"{WHO} The model has no frozen weight. Call model.freeze() first.")
     room = _MOST_FOREIGN * sum(places[0].slot.get().nbytes for places in weights)
     try:
-        for places in weights:
-            name = next((p.name for p in places if p.name in files.layouts), None)
-            if name and (source := _source(places[0].slot.get(), name, files)):
-                # DoRA's norms are made of the weight, and would keep it in memory.
-                eval_arrays(
-                    [slot.get() for p in places if p.adapter for slot in own_slots(p.adapter)]
-                )
-                resting = source.resting()
-                for place in places:
-                    place.slot.set(resting)
-            elif (room := room - places[0].slot.get().nbytes) < 0:
-                fault = "differs from the one there" if name else "is not there"
-                raise ValueError(
-                    f"{WHO} The files do not hold the weights of this {type(model).__module__}."
-                    f"{type(model).__name__}: {places[0].name} {fault}. Name the folder that it "
-                    "was loaded from. If it was quantized or converted since, save and load it."
-                )
+        for _, layer in groupby(weights, lambda places: id(places[0].adapter)):
+            adapters: list[nn.Module] = []
+            for places in layer:
+                adapters += [place.adapter for place in places if place.adapter]
+                fault = _leave_on_disk(places, files)
+                if fault and (room := room - places[0].slot.get().nbytes) < 0:
+                    raise ValueError(
+                        f"{WHO} The files do not hold the weights of this {type(model).__module__}."
+                        f"{type(model).__name__}: {places[0].name} {fault}. Name the folder that "
+                        "it was loaded from. If it was quantized or converted since, save and load "
+                        "it."
+                    )
+            # DoRA's norms are made of the layer's weights, and would keep them in memory.
+            eval_arrays([slot.get() for adapter in adapters for slot in own_slots(adapter)])
+        files.drop_unverified()
     except BaseException:
         for slot, source in on_disk(model):
             if source.files is files:
@@ -139,11 +138,26 @@ def _frozen_weights(model: nn.Module) -> list[list[_Place]]:
     return list(weights.values())
 
 
+def _leave_on_disk(places: list[_Place], files: WeightFiles) -> str | None:
+    """Put a resting weight in all places of one array, or else say what is wrong with it."""
+    name = next((place.name for place in places if place.name in files.layouts), None)
+    if not name:
+        return "is not there"
+    if not (source := _source(places[0].slot.get(), name, files)):
+        return "differs from the one there"
+    files.verified[name] = source.dtype, source.checksum
+    resting = source.resting()
+    for place in places:
+        place.slot.set(resting)
+    return None
+
+
 def _source(array: mx.array, name: str, files: WeightFiles) -> WeightOnDisk | None:
     shape, dtype = files.layouts[name]
     is_cast = is_float(array) and mx.issubdtype(dtype, mx.floating)
     if shape != array.shape or not (dtype == array.dtype or is_cast):
         return None
     source = WeightOnDisk(weakref.ref(files), name, array.dtype, "")
+    # Ours first: what the loader made of its own read on a GPU then finds the bytes in the cache.
     stored = checksum(source.read())
     return source._replace(checksum=stored) if stored == checksum_of(array) else None

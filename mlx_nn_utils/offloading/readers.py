@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from .._mlx.reads import finished
 from ..precision import eval_arrays
 from ..state.boundary import Opaque
 from .weights import WeightOnDisk, read_each
@@ -20,7 +21,11 @@ reader: ContextVar[Callable[[list[WeightOnDisk]], list[mx.array]]] = ContextVar(
 )
 """Reads the weights of the block that is being called. Its region keeps this for the replay."""
 
-_shared: ContextVar[Reads | None] = ContextVar("shared", default=None)
+_shared: ContextVar[tuple[Reads, Reads] | None] = ContextVar("shared", default=None)
+"""The reads that traces share: those of their blocks, and those of the layers around them."""
+
+note_for_layers: ContextVar[Callable[[mx.array], None] | None] = ContextVar("note", default=None)
+"""Takes the milestones of the layers around the blocks, while these share their reads."""
 
 
 class ReadAhead(NamedTuple):
@@ -32,8 +37,9 @@ class ReadAhead(NamedTuple):
 class Reader(Opaque):
     """Makes the reads of one trace."""
 
-    def __init__(self, is_shared: bool, note: Callable[[Any], None] | None) -> None:
-        self._shared, self._note = _shared.get() if is_shared else None, note
+    def __init__(self, is_shared: bool, note: Callable[[Any], None] | None, part: int = 0) -> None:
+        shared = _shared.get() if is_shared else None
+        self._shared, self._note = shared[part] if shared else None, note
         self._counts: Counter[WeightOnDisk] = Counter()
 
     def __call__(self, sources: list[WeightOnDisk]) -> list[mx.array]:
@@ -44,7 +50,7 @@ class Reader(Opaque):
         weights = [known[key] for key in keys]
         if self._note:
             self._note(ReadAhead(weights))
-        return weights
+        return finished(weights)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -56,20 +62,32 @@ class Reader(Opaque):
             reader.reset(token)
 
 
-def like_the_blocks() -> Reader:
+def like_the_blocks() -> Callable[[list[WeightOnDisk]], list[mx.array]]:
     """Give a reader for what follows the blocks of a trace, which shares its reads if they do."""
-    return Reader(bool(_shared.get()), None)
+    return reader.get()
+
+
+@contextmanager
+def sharing_layers(note: Callable[[mx.array], None]) -> Iterator[None]:
+    """Have the layers around the blocks share their reads too, since each holds a file open."""
+    token = note_for_layers.set(note)
+    try:
+        with Reader(True, None, part=1).in_use():
+            yield
+    finally:
+        note_for_layers.reset(token)
 
 
 @contextmanager
 def sharing_reads() -> Iterator[Reads]:
     """Let the traces in the block share their reads, if their plan does. Give those so far."""
-    reads: Reads = {}
+    reads: tuple[Reads, Reads] = {}, {}
     token = _shared.set(reads)
     try:
-        yield reads
+        yield reads[0]
     finally:
-        reads.clear()
+        for part in reads:
+            part.clear()
         _shared.reset(token)
 
 

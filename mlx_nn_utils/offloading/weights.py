@@ -20,7 +20,9 @@ from .. import trees
 from .._mlx.bits import checksum
 from .._mlx.handles import alias, node_id, overwrite
 from .._mlx.order import sources_after
-from .._mlx.tracing import is_evaluated, is_traced
+from .._mlx.reads import finished
+from .._mlx.tracing import awaits_a_read, is_evaluated, is_traced
+from ..modules.adapters import wrapped_key
 from ..modules.slots import Slot, slots_for
 from ..precision import eval_arrays, never_evaluated
 from ..state.boundary import opaque
@@ -55,12 +57,12 @@ class WeightOnDisk(NamedTuple):
         return files
 
     def read(self) -> mx.array:
-        """Give a new lazy read."""
-        return self.files.read(self.name).astype(self.dtype)
+        """Give a new lazy read. Before any use, evaluate it or pass it through ``finished``."""
+        return self.files.read(self.name, self.dtype)
 
-    def resting(self) -> mx.array:
-        """Give a new lazy read for a module to hold."""
-        array = opaque(self.read())
+    def resting(self, read: mx.array | None = None) -> mx.array:
+        """Give a new lazy read, or else ``read``, for a module to hold."""
+        array = opaque(self.read() if read is None else read)
         never_evaluated[id(array)] = self, node_id(array)
         weakref.finalize(array, never_evaluated.pop, id(array))
         return array
@@ -74,7 +76,7 @@ def source_of(array: mx.array) -> WeightOnDisk | None:
 
 def readable(array: mx.array) -> mx.array:
     """Give an array of the same value, which may be evaluated."""
-    return source.read() if (source := source_of(array)) else array
+    return finished([source.read()])[0] if (source := source_of(array)) else array
 
 
 def as_float32(array: mx.array) -> mx.array:
@@ -118,8 +120,8 @@ def bytes_on_disk(module: nn.Module) -> int:
 
 
 def read_each(sources: list[WeightOnDisk]) -> list[mx.array]:
-    """Give new lazy reads."""
-    return [source.read() for source in sources]
+    """Give new lazy reads that are ready for use."""
+    return finished([source.read() for source in sources])
 
 
 @contextmanager
@@ -170,4 +172,6 @@ def settle(model: nn.Module) -> None:
                     source.files.require_unchanged()
                 slot.set(released.setdefault(id(array), (array, alias(array)))[1])
         trainable = [slot.get() for slot in own_slots(module, True)]
+        if wrapped_key(module) and any(map(awaits_a_read, trainable)):
+            mx.eval([slot.get() for slot, _ in on_disk(module)])  # See Note [Finished reads].
         eval_arrays(trainable, [x for slot in own_slots(module) if not is_traced(x := slot.get())])

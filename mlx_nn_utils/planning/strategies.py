@@ -8,7 +8,7 @@ measured: alone, even where they do not depend on each other, and from an empty 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from ..engine.region import Region, innermost
 from ..engine.segment import Segment
 from ..modules.blocks import blocks_by_path
 from ..modules.hooks import Hook, Level, hook_at, hooked
-from ..offloading.readers import Reader
+from ..offloading.readers import Reader, sharing_layers
 from ..policies import dots_saveable, nothing_saveable
 from ..precision import is_float
 from ..recompute.remat import RecomputeHook
@@ -100,17 +100,20 @@ def intercepting(model: nn.Module, handle: Callable[[BlockCall], Any]) -> Iterat
         yield hooks
 
 
+@contextmanager
 def following(
     model: nn.Module,
     strategies: Strategies,
     has_milestones: bool,
     note: Note,
     reading: Reading | None = None,
-) -> AbstractContextManager[object]:
+) -> Iterator[None]:
     """Make each call by its strategy, for a while. One that was not foreseen is recomputed."""
     is_shared, is_ahead = reading or Reading()
     reader = Reader(is_shared, note if is_ahead else None)
-    return intercepting(model, _Follower(strategies, note if has_milestones else None, reader))
+    follower = _Follower(strategies, note if has_milestones else None, reader)
+    with sharing_layers(note) if is_shared else nullcontext(), intercepting(model, follower):
+        yield
 
 
 class _Follower:

@@ -4,8 +4,8 @@ import copy
 import gc
 import os
 import pickle
+import resource
 import weakref
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from language_models import (
-    KINDS,
     assert_agree,
     default_loss,
     loss_and_gradients,
@@ -23,6 +22,7 @@ from language_models import (
 )
 from mlx.optimizers import SGD, Adam
 from mlx.utils import tree_flatten
+from published import saved_as_published
 from ranks import on_ranks
 from support import assert_close, frozen_copy
 
@@ -154,11 +154,46 @@ def test_single_layers_are_read_one_at_a_time(tmp_path):
     assert measure(lambda: mx.grad(partial(mean_square, model))(X)).memory * 2**20 < SIZE / 3
 
 
+def open_files():
+    return len(os.listdir("/dev/fd"))
+
+
 def test_few_files_are_open(folder):
-    before = len(os.listdir("/dev/fd"))
+    before = open_files()
     model = offload_inplace(tower(folder), folder)
     gradients = nn.value_and_grad(model, mean_square)(model, X)[1]
-    assert len(os.listdir("/dev/fd")) - before < 10 < len(tree_flatten(gradients))
+    assert open_files() - before < 10 < len(tree_flatten(gradients))
+
+
+@pytest.mark.parametrize("is_chunked", [True, False])
+def test_open_files_do_not_grow_with_micro_batches(is_chunked, tmp_path, monkeypatch):
+    tiny("untied").save_weights(f"{tmp_path}/model.safetensors")
+    model, load, counts = offload_inplace(with_lora(tiny("untied")), tmp_path), mx.load, []
+    monkeypatch.setattr(mx, "load", lambda *args: counts.append(open_files()) or load(*args))
+    loss = lm.make_loss(model) if is_chunked else default_loss
+    gc.collect()
+    before = open_files()
+    make_train_step(model, loss, SGD(0.1), micro_batches=10)(
+        *(mx.repeat(x, 5, 0) for x in padded_batch(5))
+    )
+    assert max(counts) - before < 8
+
+
+def test_the_limit_on_open_files_is_raised_only_as_needed_and_put_back(folder):
+    gc.collect()
+    usual, before = resource.getrlimit(resource.RLIMIT_NOFILE), open_files()
+    offload_inplace(tower(folder), folder)
+    assert resource.getrlimit(resource.RLIMIT_NOFILE) == usual
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, low := (open_files() + 8, usual[1]))
+        model = offload_inplace(tower(folder), folder)
+        mx.eval([model(X) for _ in range(12)])
+        del model
+        gc.collect()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == low
+        assert open_files() == before
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def test_keep_holds_so_many_bytes(folder):
@@ -242,6 +277,35 @@ def test_a_damaged_file_is_named_and_the_step_stays_whole(damage, is_during, fol
     assert not step(X).skipped
 
 
+@pytest.mark.parametrize("is_during", [False, True])
+def test_a_change_of_status_is_told_from_a_write_that_hides_its_time(is_during, folder):
+    model, file, pending = (
+        offload_inplace(tower(folder), folder),
+        folder / "weights.safetensors",
+        [],
+    )
+
+    def loss(model, x):
+        while pending:
+            pending.pop()()
+        return mean_square(model, x)
+
+    def hidden_write():
+        status = file.stat()
+        overwrite(file)
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    evaluate, do = make_eval_step(model, loss), pending.append if is_during else lambda f: f()
+    expected = evaluate(X).loss
+    do(partial(file.chmod, 0o600))
+    assert evaluate(X).loss == expected
+    assert bytes_read(lambda: evaluate(X)) < 1.1 * SIZE
+    do(hidden_write)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"weights.safetensors has been changed"):
+            evaluate(X)
+
+
 def test_a_file_that_changes_after_the_trace_is_noticed(folder):
     model = offload_inplace(tower(folder), folder)
 
@@ -283,25 +347,6 @@ def test_two_ranks(folder):
     for weights, peak in on_ranks(2, on_a_rank, folder):
         assert_close(weights, plain.trainable_parameters())
         assert peak < SIZE / 3
-
-
-def saved_as_published(kind, folder, quantize):
-    """Save in two files, with the experts apart, as sanitize finds them. Give a loader."""
-    utils = pytest.importorskip("mlx_lm.utils")
-    model = tiny(kind)
-    config = {"model_type": KINDS[kind][0], **asdict(model.args)}
-    if quantize:
-        model, config = utils.quantize_model(model, config, 32, 4)
-    weights = {}
-    for name, x in tree_flatten(model.parameters()):
-        for old, new in (("gate", "w1"), ("down", "w2"), ("up", "w3")):
-            if (part := f"switch_mlp.{old}_proj") in name:
-                weights |= {name.replace(part, f"experts.{i}.{new}"): y for i, y in enumerate(x)}
-        weights |= {} if "switch_mlp" in name else {name: x}
-    for i in range(2):
-        mx.save_safetensors(f"{folder}/model-{i}", dict(list(weights.items())[i::2]))
-    utils.save_config(config, folder / "config.json")
-    return lambda: utils.load_model(folder, lazy=True)[0]
 
 
 @pytest.mark.parametrize(
@@ -362,6 +407,31 @@ def test_slices_chunks_and_micro_batches_share_one_read(tmp_path):
     step, peak = total_peak(run)
     assert peak < size / 2
     assert bytes_read(lambda: step(*padded_batch())) == pytest.approx(2 * size, rel=0.1)
+
+
+@pytest.mark.parametrize("kind", ["tied", pytest.param("untied", marks=pytest.mark.exhaustive)])
+def test_generating_with_a_cache_takes_a_fraction_of_the_weights(kind, tmp_path):
+    pytest.importorskip("mlx_lm")
+    from mlx_lm.generate import BatchGenerator, generate_step
+
+    def one(model):
+        return [token for token, _ in generate_step(mx.array([1, 2, 3]), model, max_tokens=3)]
+
+    def many(model):
+        generator, tokens = BatchGenerator(model, max_tokens=3), []
+        generator.insert([[1, 2, 3], [4, 5]])
+        while responses := generator.next_generated():
+            tokens += [(response.uid, response.token) for response in responses]
+        generator.close()
+        return tokens
+
+    plain = tiny(kind, hidden_size=256, intermediate_size=1024, num_hidden_layers=10).eval()
+    plain.save_weights(file := f"{tmp_path}/model.safetensors")
+    model = offload_inplace(copy.deepcopy(plain).freeze(), tmp_path)
+    for generate in (one, many):
+        tokens, peak = total_peak(partial(generate, model))
+        assert tokens == generate(plain)
+        assert peak < os.path.getsize(file) / 3
 
 
 def test_a_model_is_freed_after_its_steps(tmp_path):
