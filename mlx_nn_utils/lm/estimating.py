@@ -48,6 +48,7 @@ class Estimate:
     def __init__(self, model: Any, rows: int, length: int) -> None:
         blocks, paths = blocks_of(model), {id(m): path for path, m in model.named_modules()}
         caches = model.make_cache() if hasattr(model, "make_cache") else []
+        caches = caches[-len(blocks) :]  # One before them is the embedding's, as in LongCat.
         self._caches = dict(zip(map(id, blocks), map(for_slices, caches), strict=False))
         self._outer = trees.nbytes(model.trainable_parameters())
         self._outer -= sum(trees.nbytes(block.trainable_parameters()) for block in blocks)
