@@ -29,6 +29,11 @@ def in_fine_parts(sizes: dict[str, int]) -> list[list[str]]:
     return in_parts(sizes, sizes, FINE)
 
 
+def entries_to_widen(total: int) -> int:
+    """Say how many of ``total`` 16-bit entries to update at a time. A GPU needs more to be busy."""
+    return max(total // (8 * PARTS), 2**16 if mx.default_device() == mx.cpu else 2**20)
+
+
 def columns(x: mx.array, term: Callable[[mx.array], mx.array] = lambda x: x) -> mx.array:
     """Sum ``term`` of the entries down to a vector, in at least float32.
 

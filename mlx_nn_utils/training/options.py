@@ -10,8 +10,10 @@ from mlx.optimizers import Optimizer
 
 from ..distributed.replicas import Replicas
 from ..policies import Policy
-from .update.chain import Clip, Optimize, Stage
-from .update.masters import MasterWeights, Unscale
+from .update.chain import Clip, Optimize, Rescale, Stage
+from .update.halves import RoundStochastically
+from .update.loss_scale import Unscale
+from .update.masters import MasterWeights
 from .update.shards import Shard
 
 SWITCHES = ("update_in_backward", "master_weights", "shard_state")
@@ -70,12 +72,15 @@ class StepOptions(NamedTuple):
         return None
 
     def stages(self, optimize: Optimize, replicas: Replicas) -> list[Stage]:
-        """Give those that are on of: unscale, clip, shard, master weights, the optimizer."""
-        stages: list[Stage] = [optimize]
-        if self.master_weights:
-            stages = [MasterWeights(optimize), *stages]
-        if self.shard_state and replicas.are_several:
-            stages = [Shard(optimize, stages, replicas), *stages]
+        """Give those that are on of: shard, masters or rounding, unscale, clip, the optimizer."""
+        rescales: list[Rescale] = [Unscale()]
         if self.max_grad_norm is not None:
-            stages = [Clip(self.max_grad_norm), *stages]
-        return [Unscale(optimize.model), *stages] if self.master_weights else stages
+            rescales.append(Clip(self.max_grad_norm))
+        widen = (
+            MasterWeights(optimize)
+            if self.master_weights
+            else RoundStochastically(optimize, rescales)
+        )
+        stages = [widen, *rescales, optimize]
+        is_sharded = self.shard_state and replicas.are_several
+        return [Shard(optimize, stages, replicas), *stages] if is_sharded else stages

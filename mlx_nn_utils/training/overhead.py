@@ -24,7 +24,7 @@ def overhead_of(chain: Chain, options: StepOptions, replicas: Replicas) -> Overh
     sizes = {name: x.size for name, x in weights.items()}
     gradients, wide = sum(x.nbytes for x in weights.values()), 4 * sum(sizes.values())
     part = 4 * max((sum(sizes[name] for name in p) for p in in_parts(sizes, sizes)), default=0)
-    copies = (0 if options.compile else 2) + sum(stage.temporaries for stage in chain.stages)
+    copies = (0 if options.compile else 2) + sum(stage.temporaries for stage in chain.active)
     update = part * copies
     traffic = min(2 * wide, _BUCKETS + update // 2) if replicas.are_several else 0
     if options.update_in_backward:

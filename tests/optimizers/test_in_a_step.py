@@ -43,6 +43,18 @@ def test_a_step_is_the_stock_loop(make, options):
     assert_close(model.parameters(), twin.parameters(), 1e-3)
 
 
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
+def test_16_bit_weights_get_the_bits_of_the_carry(make, dtype):
+    model, twin = (scalar_model(w=mx.linspace(1, 2, 100).astype(dtype)) for _ in "ab")
+    step = make(model, lambda m, x: (m.w * x).sum(), AdamW8bit(1e-3), max_grad_norm=1.0)
+    optimizer = AdamW8bit(1e-3)
+    for _ in range(9):
+        x = mx.random.uniform(1, 2, (100,)).astype(dtype)
+        factor = mx.array(1 / float(step(x).grad_norm))
+        optimizer.update(twin, {"w": (x * factor).astype(dtype)})
+    assert_close(model.w, twin.w, 0)
+
+
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
 def test_small_updates_add_up(make, options, dtype):
@@ -88,7 +100,6 @@ def test_a_weight_that_the_user_overwrites_stays_so(make, options):
 
 
 @pytest.mark.parametrize("options", OPTIONS[:2], ids=str)
-@pytest.mark.filterwarnings("ignore:.*skipped")
 def test_a_step_that_is_not_finite_changes_nothing(make, options):
     model, optimizer = scalar_model(w=mx.ones(100, mx.bfloat16)), AdamW8bit(0.1)
     step = make(model, lambda model, x: (model.w * x).sum(), optimizer, **options)
@@ -96,7 +107,8 @@ def test_a_step_that_is_not_finite_changes_nothing(make, options):
     before = tree_map(mx.array, [model.w, optimizer.state["w"]])
     assert step(mx.full((1, 100), float("nan"))).skipped
     optimizer.learning_rate = float("inf")
-    assert step(mx.ones((1, 100))).skipped
+    with pytest.raises(ValueError, match="learning rate"):
+        step(mx.ones((1, 100)))
     assert_close([model.w, optimizer.state["w"]], before, 0)
 
 

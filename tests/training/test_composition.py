@@ -95,12 +95,8 @@ def compare(seed, rank=0):
     mx.random.seed(rank)
     results = []
     for batch in batches:
-        while True:  # The scale of a float16 loss may start too high.
-            key = mx.array(mx.random.state[0].tolist(), mx.uint32)
-            if not (result := step(*batch)).skipped:
-                break
-            assert dtype == mx.float16
-            mx.random.state[0][:] = key
+        result = step(*batch)
+        assert not result.skipped
         results.append([result.loss.astype(mx.float32), result.grad_norm])
     mx.random.seed(rank)
     expected = plain_loop(plain, make_optimizer(), batches, options)

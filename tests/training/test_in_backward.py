@@ -130,14 +130,13 @@ def test_weights_whose_gradient_is_not_finite_stay_as_they_were():
 
 
 def test_no_weight_becomes_not_finite():
-    model, optimizer = nn.Linear(2, 1), Adam(0.1)
-    model.set_dtype(mx.float16)
+    model, optimizer = nn.Linear(2, 1), Adam(0.1, eps=0)
     before = frozen_copy(model.parameters())
     step = make_train_step(
         model, lambda m, x: m(x).sum(), optimizer, update_in_backward=True, compile=False
     )
-    with pytest.warns(UserWarning, match="skipped: the update would make weight not finite"):
-        assert step(mx.zeros((1, 2), mx.float16)).skipped
+    with pytest.raises(ValueError, match="The update was not made, since it would make weight not"):
+        step(mx.zeros((1, 2)))
     assert_close((model.parameters(),), before, 0)
     assert optimizer.step == 0
 

@@ -18,7 +18,7 @@ from support import (
 )
 
 from mlx_nn_utils import make_train_step
-from mlx_nn_utils.training.update import masters, schedule
+from mlx_nn_utils.training.update import loop, loss_scale
 
 halves = pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
 
@@ -37,19 +37,15 @@ def repeat(step, count, gradient=1.0):
 @halves
 @pytest.mark.parametrize("compiled", [True, False])
 def test_small_updates_add_up(dtype, compiled):
-    (model, step), (plain, ordinary) = (
-        slope(dtype, compile=compiled),
-        slope(dtype, master_weights=False),
-    )
+    model, step = slope(dtype, compile=compiled)
     assert repeat(step, 300)[-1].grad_norm == 1
-    repeat(ordinary, 10)
-    assert_close([model.w, plain.w], [mx.array([0.97], dtype), mx.ones(1, dtype)], 0)
+    assert_close(model.w, mx.array([0.97], dtype), 0)
 
 
 @pytest.mark.parametrize("room", [True, False])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_works_in_float32(name, room, monkeypatch):
-    monkeypatch.setattr(schedule, "_has_room", lambda _: room)
+    monkeypatch.setattr(loop, "_has_room", lambda _: room)
     model, ours, theirs = nn.Linear(3, 4), OPTIMIZERS[name](), OPTIMIZERS[name]()
     model.set_dtype(mx.bfloat16)
     wide = tree_map(lambda x: x.astype(mx.float32), model.parameters())
@@ -66,7 +62,7 @@ def test_each_optimizer_works_in_float32(name, room, monkeypatch):
     assert_close(ours.state, theirs.state, 0)
 
 
-def test_bfloat16_follows_the_float32_curve_only_with_master_weights():
+def test_bfloat16_follows_the_float32_curve():
     def curve(dtype, **options):
         mx.random.seed(0)
         model = TokenModel()
@@ -79,7 +75,7 @@ def test_bfloat16_follows_the_float32_curve_only_with_master_weights():
     truth = curve(mx.float32)
     fall = truth[0] - truth[-1]
     assert abs(curve(mx.bfloat16, master_weights=True) - truth).max() < 0.1 * fall
-    assert curve(mx.bfloat16)[-1] - truth[-1] > 0.2 * fall
+    assert abs(curve(mx.bfloat16) - truth).max() < 0.1 * fall
 
 
 @pytest.mark.parametrize("how", ["load", "write"])
@@ -123,8 +119,9 @@ def test_a_cast_between_steps_holds(master_weights):
         assert model.embed.weight.dtype == dtype
 
 
-def test_float16_gradients_too_small_to_hold_still_train():
-    model, step = slope(mx.float16, rate=1e7)
+@pytest.mark.parametrize("master_weights", [True, False])
+def test_float16_gradients_too_small_to_hold_still_train(master_weights):
+    model, step = slope(mx.float16, rate=1e7, master_weights=master_weights)
     result = repeat(step, 1, 1e-8)[0]
     assert float(result.grad_norm) == pytest.approx(1e-8, rel=1e-2)
     assert model.w.item() == pytest.approx(0.9, rel=1e-3)
@@ -134,22 +131,22 @@ def test_the_scale_falls_on_overflow_but_not_for_a_bad_batch(recwarn):
     model, step = slope(mx.float16, max_grad_norm=500.0)
     repeat(step, 5, math.nan)
     assert repeat(step, 1, 1e-8)[0].grad_norm > 0
-    results = repeat(step, 8, 1000.0)
-    assert [result.skipped for result in results] == [True] * 4 + [False] * 4
-    assert (results[-1].grad_norm, model.w.item()) == (1000, pytest.approx(0.8, rel=1e-3))
+    assert {(float(x.grad_norm), x.skipped) for x in repeat(step, 8, 1000.0)} == {(1000, False)}
+    assert model.w.item() == pytest.approx(0.6, rel=1e-3)
+    assert repeat(step, 1, 1e-10)[0].grad_norm == 0
     assert not recwarn
 
 
 def test_the_scale_grows_again(monkeypatch):
-    monkeypatch.setattr(masters, "_STEPS_TO_DOUBLE", 2)
+    monkeypatch.setattr(loss_scale, "_STEPS_TO_DOUBLE", 2)
     norms = [float(result.grad_norm) for result in repeat(slope(mx.float16)[1], 30, 1e-13)]
     assert (norms[0], norms[-1]) == (0, pytest.approx(1e-13, rel=1e-2))
 
 
 def test_a_copy_beyond_the_range_of_float16_is_refused():
     model, step = slope(mx.float16, rate=1e5)
-    with pytest.warns(UserWarning, match="would make w not finite"):
-        assert repeat(step, 1)[0].skipped
+    with pytest.raises(ValueError, match=r"would make w not finite.*65504"):
+        repeat(step, 1)
     repeat(step, 1, 1e-6)
     assert model.w.item() == pytest.approx(0.9, rel=1e-2)
 

@@ -67,7 +67,11 @@ def beside_unsharded(group, cases):
 )
 def test_the_weights_are_the_unsharded_ones(size, backend):
     cases = [(name, "float32", {}) for name in (OPTIMIZERS if size == 2 else ["Adam"])]
-    cases += [("Adam", dtype, {"master_weights": True}) for dtype in ("bfloat16", "float16")]
+    cases += [
+        ("Adam", dtype, {"master_weights": masters})
+        for dtype in ("bfloat16", "float16")
+        for masters in (True, False)
+    ]
     cases += [("SGD", "float32", {"compile": True, "micro_batches": 2})] * (size == 2)
     reports = on_ranks(size, beside_unsharded, cases, backend=backend)
     for case, (_, (weights, whole)) in reports[0].items():
@@ -128,16 +132,17 @@ def test_a_new_step_goes_on_with_the_optimizers_state():
 
 
 def mishaps(group):
-    model, optimizer = scalar_model(a=mx.ones(2, mx.float16), b=mx.ones(2)), Adam(0.1)
+    model, optimizer = scalar_model(a=mx.ones(2), b=mx.ones(2)), Adam(0.1, eps=0)
     arguments = model, lambda m, x: (m.a * x).sum() + m.b.sum(), optimizer
-    skipped = make_train_step(*arguments, shard_state=True, compile=False)(mx.zeros(2)).skipped
+    refusal = error_of(make_train_step(*arguments, shard_state=True, compile=False), mx.zeros(2))
     mixed = make_train_step(*arguments, shard_state=group.rank() == 1, compile=False)
-    return skipped, model.b, error_of(mixed, mx.ones(2))
+    return refusal, model.b, error_of(mixed, mx.ones(2))
 
 
 def test_a_bad_update_or_option_on_one_rank_reaches_all():
-    for skipped, weight, error in on_ranks(2, mishaps):
-        assert (skipped, weight.tolist()) == (True, [1, 1])
+    for refusal, weight, error in on_ranks(2, mishaps):
+        assert "The update was not made" in refusal
+        assert weight.tolist() == [1, 1]
         assert "shard_state is False on rank 0 and True on rank 1" in error
 
 

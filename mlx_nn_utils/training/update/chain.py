@@ -23,20 +23,18 @@ from .state import SHARED, ParamState
 Update = Callable[[Weights, Weights], Weights]
 """Gives the new weights for gradients and weights."""
 
+Milestones = dict[str, list[list[mx.array]]]
+"""For some weights, arrays to evaluate in turn. The last are the new weight and its state."""
+
 _SMALL = 2**16
-
-
-class Skip(NamedTuple):
-    """Why an update is left out: a topic to warn of once, and what to say."""
-
-    topic: str
-    text: str
+_LEAST_NORMAL_FLOAT16 = 2.0**-14
 
 
 class Stage(Opaque):
     """One transformation of the update. A stage that is off is not in the chain.
 
     Attributes:
+        dtypes: If there are any, it is on only while the model has a weight of one of them.
         needs_norm: Whether it must know the norm of all gradients before any weight is updated.
         needs_all_ranks: Whether the old values must stay until every rank has the new ones.
         temporaries: The float32 copies of a weight that it may hold while it updates that.
@@ -44,6 +42,7 @@ class Stage(Opaque):
         traced: All that ``update`` reads or writes that can change. A compiled update follows it.
     """
 
+    dtypes: tuple[mx.Dtype, ...] = ()
     needs_norm = needs_all_ranks = False
     temporaries = 0
     traced: Any = None
@@ -51,6 +50,10 @@ class Stage(Opaque):
 
     def begin(self, weights_are_new: bool) -> None:
         """Get ready for a batch. On ranks, anything but a step may have changed the weights."""
+
+    def retry(self) -> bool:
+        """Tell whether a batch whose gradients were not finite now has a better chance."""
+        return False
 
     def init(self, weights: Weights, undo: Transaction) -> None:
         """Make the state that ``weights`` lack. The stages after this one have made theirs."""
@@ -62,12 +65,15 @@ class Stage(Opaque):
         """Give the new weights. ``rest`` is the update of the stages after this one."""
         return rest(gradients, weights)
 
+    def take_milestones(self) -> Milestones:
+        """Say how the last update is evaluated in the least memory, and keep nothing of it."""
+        return {}
+
     def publish(self, names: list[str]) -> None:
         """Take the last step for these weights, whose new values are evaluated and finite."""
 
-    def end(self, loss: float, norm: float, is_updated: bool) -> Skip | None:
-        """Learn from a step, and give a better reason for its skip, if there is one."""
-        return None
+    def end(self, norm: float, is_updated: bool) -> None:
+        """Learn from a step."""
 
     def slots(self) -> Iterator[tuple[str, str, Slot]]:
         """Give the weight, a label and the place of each thing that it keeps."""
@@ -81,7 +87,18 @@ class Stage(Opaque):
         """Take its own out of the ``fields`` of a saved run."""
 
 
-class Clip(Stage):
+class Rescale(Stage):
+    """A stage that multiplies all gradients by one number."""
+
+    def rescaled(self, gradient: mx.array) -> mx.array:
+        """Do that to a gradient, or to a part of one."""
+        raise NotImplementedError
+
+    def update(self, rest: Update, gradients: Weights, weights: Weights) -> Weights:
+        return rest({name: self.rescaled(g) for name, g in gradients.items()}, weights)
+
+
+class Clip(Rescale):
     """Scales the gradients down to a norm."""
 
     needs_norm = True
@@ -92,8 +109,8 @@ class Clip(Stage):
     def prepare(self, norm: float, undo: Transaction) -> None:
         self.traced[0] = mx.array(self._limit / norm if norm > self._limit else 1.0)
 
-    def update(self, rest: Update, gradients: Weights, weights: Weights) -> Weights:
-        return rest({name: g * self.traced[0] for name, g in gradients.items()}, weights)
+    def rescaled(self, gradient: mx.array) -> mx.array:
+        return gradient * self.traced[0]
 
 
 class Optimize(Stage):
@@ -112,7 +129,7 @@ class Optimize(Stage):
     def update(self, rest: Update, gradients: Weights, weights: Weights) -> Weights:
         trainable = self.trainable()
         self.model.update(trainable.tree_of(weights))
-        cast = {name: g.astype(weights[name].dtype) for name, g in gradients.items()}
+        cast = {name: _like(weights[name], g) for name, g in gradients.items()}
         self.traced.update(self.model, trainable.tree_of(cast))
         new = dict(trees.named_leaves(self.model.trainable_parameters()))
         return {name: new[name] for name in weights}
@@ -121,6 +138,14 @@ class Optimize(Stage):
         weights = state.arrays_in(self.model.parameters())
         for name, path, slot in state.state_slots(self.traced.state, weights):
             yield name, f"the optimizer's {path}", slot
+
+
+def _like(weight: mx.array, gradient: mx.array) -> mx.array:
+    """Round a gradient to its weight's dtype, but keep what the loss scale saved from underflow."""
+    rounded = gradient.astype(weight.dtype)
+    if weight.dtype != mx.float16:
+        return rounded
+    return mx.where(mx.abs(gradient) < _LEAST_NORMAL_FLOAT16, gradient, rounded)
 
 
 def _temporaries(optimizer: Optimizer) -> int:
@@ -136,6 +161,7 @@ class Built(NamedTuple):
     """The size of all its new values."""
     has_full_range: bool
     """Whether those that are not integers are all float32 or bfloat16."""
+    milestones: Milestones
     reader: mx.array | None
     """Reads the large new values, so that compiling gives each a kernel of its own.
 
@@ -144,11 +170,11 @@ class Built(NamedTuple):
 
 
 class Chain(Opaque):
-    """Runs ``stages`` in order, and rounds the new weights to the dtypes of the old."""
+    """Runs the ``active`` ones of its ``stages`` in order. The weights keep their dtypes."""
 
     def __init__(self, last: Optimize, stages: list[Stage], compiler: Callable[..., Any]) -> None:
         self.model, self.optimizer, self.trainable = last.model, last.traced, last.trainable
-        self.stages = stages
+        self.stages = self.active = stages
         self._call = compiler(partial(self._update, [self.model, *(s.traced for s in stages)]))
         self._initialised: Any = None
         self._own_state: list[int] = []
@@ -158,22 +184,25 @@ class Chain(Opaque):
     @property
     def needs_norm(self) -> bool:
         """Whether a stage must know the norm before any weight is updated."""
-        return any(stage.needs_norm for stage in self.stages)
+        return any(stage.needs_norm for stage in self.active)
 
     def begin(self, weights_are_new: bool) -> None:
-        """Get ready for a batch."""
-        for stage in self.stages:
+        """Get ready for a batch, with the stages that the model's present dtypes call for."""
+        dtypes = {x.dtype for x in trees.leaves(self.model.parameters())}
+        self.active = [s for s in self.stages if not s.dtypes or dtypes.intersection(s.dtypes)]
+        self.scale.clear()
+        for stage in self.active:
             stage.begin(weights_are_new)
 
     def prepare(self, names: Iterable[str], norm: float, undo: Transaction) -> None:
         """Get ready for an update of these weights, and make the state that new ones lack."""
-        key = set(names), [stage.prepare(norm, undo) for stage in self.stages]
+        key = set(names), [stage.prepare(norm, undo) for stage in self.active]
         if key != self._initialised:
             undo.protect(partial(self._note, self._initialised, self._own_state))
             trainable = self.trainable()
-            states = states_of(self.stages, trainable.names)
+            states = states_of(self.active, trainable.names)
             is_fresh = not any(own.nbytes for name, own in states.items() if name != SHARED)
-            init(self.stages, trainable.weights, undo)
+            init(self.active, trainable.weights, undo)
             self._note(key, self._state_ids() if is_fresh else self._own_state)
 
     def build(self, gradients: Weights, undo: Transaction) -> tuple[Snapshot, Built]:
@@ -204,7 +233,7 @@ class Chain(Opaque):
         """Give the places of each weight itself, and of all that the stages keep for it."""
         names = self.trainable().names
         slots = slots_for(self.model, self.model.trainable_parameters())
-        return states_of(self.stages, names, zip(names, slots, strict=True))
+        return states_of(self.active, names, zip(names, slots, strict=True))
 
     def state(self) -> list[Any]:
         """Give all that the stages keep, quickly."""
@@ -219,16 +248,22 @@ class Chain(Opaque):
     def _update(self, _: Any, gradients: Weights) -> Built:
         trainable = self.trainable()
         update: Any = None
-        for stage in reversed(self.stages):
+        for stage in reversed(self.active):
             update = partial(stage.update, update)
         new = update(gradients, trainable.weights)
+        milestones = {
+            name: own
+            for stage in self.active
+            for name, own in stage.take_milestones().items()
+            if own[-1][0] is new[name]  # Or else another rank updates it.
+        }
         rounded = {name: new[name].astype(x.dtype) for name, x in trainable.weights.items()}
         self.model.update(trainable.tree_of(rounded))
         arrays = list(filter(is_float, trees.leaves([rounded, self.state()])))
         has_full_range = all(x.dtype in (mx.float32, mx.bfloat16) for x in arrays)
         sizes = {name: x.size for name, x in rounded.items()}
         reader = mx.depends([mx.zeros(1)], [x for x in arrays if x.size > _SMALL])[0]
-        return Built(sizes, sum(x.nbytes for x in arrays), has_full_range, reader)
+        return Built(sizes, sum(x.nbytes for x in arrays), has_full_range, milestones, reader)
 
 
 def init(stages: Sequence[Stage], weights: Weights, undo: Transaction) -> None:

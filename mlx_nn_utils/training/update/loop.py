@@ -26,62 +26,81 @@ from ..._mlx.limits import ceiling, memory_limit
 from ...advice import Advice
 from ...distributed.replicas import Replicas
 from ...modules.ties import Weights
-from ...norms import SquaredNorm, columns, in_fine_parts, in_parts
+from ...norms import SquaredNorm, columns, entries_to_widen, in_fine_parts, in_parts
 from ...offloading.files import require_unchanged_files
 from ...precision import eval_arrays, is_float
 from ...state.boundary import Opaque
 from ...state.snapshot import Snapshot
 from ..gradients.source import BatchResult
 from ..transaction import Transaction
-from .chain import Chain, Skip
+from .chain import Chain, Milestones
+from .skips import NO_WEIGHT, Skip, bad_update, not_finite, require_progress
 from .state import SHARED, ParamState, arrays_in, settings_of
 
 _ALWAYS_ROOM = 32 * 2**20
 """Old and new values of up to this many bytes are simply held side by side."""
-
-_MANY_SKIPS = 10
-
-_NO_WEIGHT = Skip("no weight", "the weight, loss_fn's second value, was 0. Check the masks.")
-_ELSEWHERE = Skip("bad update", "the update would not be finite on another rank.")
 
 
 class UpdateLoop(Opaque):
     """Takes a batch's gradients through a chain."""
 
     def __init__(self, chain: Chain, replicas: Replicas, advice: Advice) -> None:
-        self._chain, self._replicas, self._advice, self._skips = chain, replicas, advice, 0
+        self._chain, self._replicas, self._advice = chain, replicas, advice
+        self._skips, self._has_trained = 0, False
 
     def run(
         self, differentiate: Callable[[Transaction], BatchResult]
     ) -> tuple[BatchResult, mx.array, bool]:
         """Train on a batch. Give its result, the norm, and whether nothing was updated."""
-        with Transaction() as undo:
-            result = differentiate(undo)
-            return result, *self(result, undo)
+        while True:
+            with Transaction() as undo:
+                result = differentiate(undo)
+                squares, norm = self._measure(result)
+                overflows = norm is not None and not math.isfinite(float(norm))
+                if not (overflows and math.isfinite(float(result.loss)) and self._retry()):
+                    return result, *self._update(result, squares, norm, undo)
+                del result, squares
 
-    def __call__(self, result: BatchResult, undo: Transaction) -> tuple[mx.array, bool]:
-        """Update and commit, or else skip. Give the norm, and whether nothing was updated."""
+    def _retry(self) -> bool:
+        return any(stage.retry() for stage in self._chain.active)
+
+    def _measure(self, result: BatchResult) -> tuple[SquaredNorm, mx.array | None]:
+        """Take the norm, if that can be done before any weight is updated."""
         first, has_norm_pass = result.passes[0], len(result.passes) > 1
-        squares, norm = SquaredNorm({name: g.size for name, g in first.means.items()}), None
-        if has_norm_pass or len(result.groups) == 1:
-            for group in result.groups:
-                squares.add(first.take(group) if has_norm_pass else first.means)
-            norm = self._norm(squares)
-        skip = None if result.weight else _NO_WEIGHT
+        squares = SquaredNorm({name: g.size for name, g in first.means.items()})
+        if not has_norm_pass and len(result.groups) > 1:
+            return squares, None
+        for group in result.groups:
+            squares.add(first.take(group) if has_norm_pass else first.means)
+        return squares, self._norm(squares)
+
+    def _update(
+        self, result: BatchResult, squares: SquaredNorm, norm: mx.array | None, undo: Transaction
+    ) -> tuple[mx.array, bool]:
+        """Update and commit, or else skip. Give the norm, and whether nothing was updated."""
+        skip, is_updated = None if result.weight else NO_WEIGHT, False
         if not skip and not math.isfinite(float(result.loss if norm is None else norm)):
-            skip = _not_finite("the loss" if norm is None else "the gradient", result.loss)
+            skip = not_finite("the loss" if norm is None else "the gradient", result.loss)
         if not skip:
             update = _Update(self._chain, self._replicas, result, undo)
             update.build(math.nan if norm is None else float(norm))
-            skip = update.settle(squares if norm is None else None, self._advice)
+            skip, is_updated = update.settle(squares if norm is None else None)
             norm = self._norm(squares) if norm is None else norm
         if norm is None:
             norm = mx.array(math.nan if result.weight else 0.0)
-        for stage in self._chain.stages if result.weight else ():
-            skip = stage.end(float(result.loss), float(norm), not skip) or skip
-        (undo.skip if skip else undo.commit)()
-        self._warn_of(skip)
-        return norm, bool(skip)
+        for stage in self._chain.active if result.weight else ():
+            stage.end(float(norm), is_updated)
+        (undo.commit if is_updated else undo.skip)()
+        self._skips, self._has_trained = (
+            self._skips + 1 if skip else 0,
+            self._has_trained or is_updated,
+        )
+        if skip:
+            require_progress(skip, self._skips, self._has_trained, is_partial=is_updated)
+        if skip and is_updated:
+            text = f"Some weights were left out of one update, and keep their values: {skip.text}"
+            self._advice.warn_once("partial update", text)
+        return norm, not is_updated
 
     def _norm(self, squares: SquaredNorm) -> mx.array:
         """Evaluate the norm of all gradients in float32, with the same bits on every rank."""
@@ -93,14 +112,6 @@ class UpdateLoop(Opaque):
         norm = mx.sqrt(total) / self._chain.scale[0] if self._chain.scale else mx.sqrt(total)
         mx.eval(norm)
         return norm
-
-    def _warn_of(self, skip: Skip | None) -> None:
-        self._skips = self._skips + 1 if skip else 0
-        if skip and skip.topic == "bad update":
-            self._advice.warn_once(skip.topic, f"A step was skipped: {skip.text}")
-        elif skip and self._skips >= _MANY_SKIPS:
-            text = f"{self._skips} steps in a row were skipped: {skip.text}"
-            self._advice.warn_once(skip.topic, text)
 
 
 class _Update:
@@ -115,6 +126,7 @@ class _Update:
         self._old: dict[str, dict[str, Any]] = {}
         self._new: dict[str, ParamState] = {}
         self._dry_run: Skip | None = None
+        self._milestones: Milestones = {}
 
     def build(self, norm: float) -> None:
         """Put the unevaluated new values in place, and note the old ones if they may be needed."""
@@ -123,7 +135,7 @@ class _Update:
             chain.prepare(self._gradients.means, norm, self._undo)
             before, built = chain.build(self._gradients.means, self._undo)
             self._sizes, self._must_check = built.sizes | {SHARED: 0}, chain.may_fail(built)
-            self._keeps_old = chain.is_sharded
+            self._milestones, self._keeps_old = built.milestones, chain.is_sharded
             self._keeps_old |= self._must_check and (not self._is_whole or _has_room(built.nbytes))
             if self._must_check or not self._is_whole:
                 self._new = chain.states()
@@ -133,14 +145,15 @@ class _Update:
                 new = {n: arrays_in(self._new[n].values_now()) for n in [*self._groups[0], SHARED]}
                 before.restore(generators=True)
                 self._dry_run, self._must_check = self._bad_update(new), False
-                chain.build(self._gradients.means, self._undo)
+                self._milestones.clear()
+                self._milestones = chain.build(self._gradients.means, self._undo)[1].milestones
                 self._new = chain.states()
             if replicas.are_several:
                 report.facts = _facts(chain.optimizer, before)
                 report.cure = "Set the optimizer up, seed it and change it alike on every rank."
 
-    def settle(self, squares: SquaredNorm | None, advice: Advice) -> Skip | None:
-        """Take the groups in turn. Give the first one's reason if all are left out."""
+    def settle(self, squares: SquaredNorm | None) -> tuple[Skip | None, bool]:
+        """Take the groups in turn. Give the gravest reason for a skip, and whether any was kept."""
         count, skips = len(self._groups), list[Skip]()
         try:
             while self._groups:
@@ -148,10 +161,7 @@ class _Update:
         finally:
             if self._undo.is_committed:
                 self._close(has_skips=bool(skips))
-        if 0 < len(skips) < count:
-            text = f"Some weights were left out of an update: {skips[0].text}"
-            advice.warn_once("partial update", text)
-        return skips[0] if len(skips) == count else None
+        return max(skips, key=lambda skip: skip.is_fault, default=None), len(skips) < count
 
     def _settle_next(self, squares: SquaredNorm | None) -> Skip | None:
         """Keep the next group's update, or else leave it out and say why."""
@@ -161,19 +171,21 @@ class _Update:
         else:
             squares.add(self._gradients.take(group))
             if not math.isfinite(float(squares.of(group))):
-                skip = _not_finite("a gradient", self._loss)
+                skip = not_finite("a gradient", self._loss)
         with self._replicas.sync("update") as report:
             require_unchanged_files()
             if self._keeps_old and not skip:
                 self._evaluate(group)
                 names = [*group, *[SHARED] * self._is_whole] if self._must_check else []
                 skip = self._bad_update({name: self._new[name].arrays() for name in names})
-            report.number = bool(skip)
-        if any(self._replicas.sharded.gathered(bool(report.total))):
+            report.number = math.inf if skip and skip.is_fault else bool(skip)
+        if worst := max(self._replicas.sharded.gathered(report.total)):
             self._restore([] if self._is_whole else group)
             self._groups.popleft()
-            return skip or _ELSEWHERE
-        for stage in self._chain.stages:
+            if worst < math.inf:
+                return not_finite("a gradient", self._loss)
+            return skip if skip and skip.is_fault else bad_update("a value on another rank")
+        for stage in self._chain.active:
             stage.publish(group)
         self._groups.popleft()
         self._undo.commit()
@@ -196,6 +208,23 @@ class _Update:
     def _restore(self, names: list[str]) -> None:
         for name in names:
             self._new[name].restore(self._old[name])
+            self._milestones.pop(name, None)
+
+    def _widen(self, names: list[str]) -> None:
+        """Evaluate those that are updated in float32, a few entries at a time."""
+        most = entries_to_widen(sum(self._sizes.values())) if ceiling.get() is None else 0
+        waiting, entries = list[mx.array](), 0
+        for name in filter(self._milestones.__contains__, names):
+            own = self._milestones.pop(name)
+            while len(own) > 1:  # See Note [Rows in place].
+                mx.eval(own.pop(0))
+                mx.synchronize()  # Rows that are still held for reading would have to be copied.
+            waiting += own.pop()
+            if (entries := entries + self._sizes[name]) >= most:
+                with memory_limit(1) if entries >= 2 * most else nullcontext():
+                    eval_arrays(waiting)
+                waiting, entries = [], 0
+        eval_arrays(waiting)
 
     def _evaluate(self, group: list[str]) -> None:
         """Evaluate in parts: at once, MLX would hold the old and the new state whole."""
@@ -205,6 +234,7 @@ class _Update:
         weights = arrays_in(model.trainable_parameters()) if lacks_slots else {}
         # Without a limit, the queue would allocate for much of a weight's update at once.
         with nullcontext() if self._is_whole else memory_limit(1):
+            self._widen(group)
             for part in parts[: -1 if self._is_whole else None]:
                 eval_arrays([self._new[n].arrays() if self._new else weights[n] for n in part])
         if self._is_whole:
@@ -213,6 +243,7 @@ class _Update:
     def _bad_update(self, new: dict[str, Weights]) -> Skip | None:
         """Name a value that has stopped being finite. This empties ``new``, to free each part."""
         for part in in_parts(new, self._sizes) if new else ():
+            self._widen(part)
             arrays = {k: x for name in part for k, x in new.pop(name).items() if is_float(x)}
             sums = [mx.zeros(1), *map(columns, arrays.values())]
             if math.isfinite(float(mx.concatenate(sums).sum())):
@@ -221,31 +252,12 @@ class _Update:
             old = {label: x for name in part for label, x in arrays_in(self._old[name]).items()}
             for label, x in arrays.items():
                 if not _is_finite(x) and (label not in old or _is_finite(old[label])):
-                    return _explain(label, x)
+                    return bad_update(label, x.dtype == mx.float16)
         return None
 
 
 def _is_finite(array: mx.array) -> bool:
     return bool(mx.isfinite(array).all())
-
-
-def _explain(label: str, value: mx.array) -> Skip:
-    cause = "Check the learning rate and the optimizer's other settings."
-    if value.dtype == mx.float16:
-        cause = (
-            "It is float16, in which a small eps such as 1e-8 is 0, and squares overflow. "
-            "Pass master_weights=True, train in bfloat16 or float32, or raise eps to 1e-4."
-        )
-    text = f"the update would make {label} not finite, although the gradients are. {cause}"
-    return Skip("bad update", text)
-
-
-def _not_finite(what: str, loss: mx.array) -> Skip:
-    return Skip(
-        "not finite",
-        f"{what} was not finite, at a loss of {float(loss):.4g}. Check the batches for NaN, lower "
-        "the learning rate, or train in bfloat16 or float32.",
-    )
 
 
 def _has_room(size: int) -> bool:

@@ -1,12 +1,10 @@
-"""The stages for 16-bit weights: their float32 copies, and the scale of a float16 model's loss."""
+"""The stage that keeps float32 copies of 16-bit weights."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ... import trees
 from ..._mlx.handles import alias, node_id
@@ -14,12 +12,8 @@ from ...modules.slots import Slot
 from ...modules.ties import Weights
 from ...precision import is_half, widen
 from ..transaction import Transaction
-from .chain import Optimize, Skip, Stage, Update
+from .chain import Optimize, Stage, Update
 from .state import SHARED, arrays_in
-
-_FIRST_SCALE, _LEAST_SCALE, _GREATEST_SCALE = 2.0**15, 2.0**-14, 2.0**40
-_STEPS_TO_DOUBLE = 500
-_OVERFLOW = Skip("overflow", "the scaled float16 gradients overflowed. The scale is falling.")
 
 
 class MasterWeights(Stage):
@@ -58,7 +52,7 @@ class MasterWeights(Stage):
         self._copies.update({name: new[name] for name in weights if name in self._copies})
         return new
 
-    def end(self, loss: float, norm: float, is_updated: bool) -> None:
+    def end(self, norm: float, is_updated: bool) -> None:
         if is_updated:
             self._note_weights()
 
@@ -102,45 +96,3 @@ class MasterWeights(Stage):
 
 def _widened(leaf: Any) -> Any:
     return widen(leaf) if isinstance(leaf, mx.array) and is_half(leaf) else leaf
-
-
-class Unscale(Stage):
-    """Has the loss multiplied by a power of two, so that float16 gradients do not round to 0.
-
-    ``traced`` holds that scale, or nothing if the model has no float16. An overflow skips the whole
-    update and lowers the scale, so the norm must be known first.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self.traced = self.scale = list[mx.array]()
-        self._history = (_FIRST_SCALE, 0, 0)  # The steps since it changed, and overflows in a row.
-
-    def begin(self, weights_are_new: bool) -> None:
-        self.needs_norm = any(x.dtype == mx.float16 for x in trees.leaves(self._model.parameters()))
-        self.traced[:] = [mx.array(self._history[0])] * self.needs_norm
-
-    def update(self, rest: Update, gradients: Weights, weights: Weights) -> Weights:
-        for scale in self.traced:
-            gradients = {name: g / scale for name, g in gradients.items()}
-        return rest(gradients, weights)
-
-    def end(self, loss: float, norm: float, is_updated: bool) -> Skip | None:
-        scale, steps, overflows = self._history
-        if not self.traced or not math.isfinite(loss):
-            return None
-        if not math.isfinite(norm):
-            self._history = max(scale / 2 ** min(overflows + 1, 4), _LEAST_SCALE), 0, overflows + 1
-        elif steps + 1 < _STEPS_TO_DOUBLE:
-            self._history = scale, steps + 1, 0
-        else:
-            self._history = min(2 * scale, _GREATEST_SCALE), 0, 0
-        return _OVERFLOW if self._history[0] < scale else None
-
-    def saved(self) -> dict[str, Any]:
-        return {"loss_scale": self._history}
-
-    def load(self, fields: dict[str, Any], undo: Transaction) -> None:
-        undo.protect(partial(setattr, self, "_history", self._history))
-        scale, steps, overflows = fields.get("loss_scale") or self._history
-        self._history = scale, steps, overflows

@@ -146,8 +146,13 @@ def stays_finite(optimizer: Optimizer) -> bool:
     )
 
 
+def is_from_mlx(optimizer: Optimizer) -> bool:
+    """Tell whether an optimizer is one of MLX's own, and no subclass."""
+    return type(optimizer).__module__.startswith("mlx.")
+
+
 def _is_known(optimizer: Any) -> bool:
     if type(optimizer) in (Adam8bit, AdamW8bit):
         # Only then is the ratio of the moments bounded, which they store.
         return bool(optimizer.betas[0] ** 2 < optimizer.betas[1])
-    return type(optimizer).__module__.startswith("mlx.")
+    return is_from_mlx(optimizer)
