@@ -52,7 +52,8 @@ class Compiled(Eager):
 
     Note [Choosing a graph]
     Every array that the call reads is an input of the graph. All else that it reads chooses the
-    graph, so a change in Python leads to a new trace instead of being ignored.
+    graph, so a change in Python leads to a new trace instead of being ignored. Code that may
+    read a clock, or draw without a seed, is not compiled.
     """
 
     def __init__(self, fn: Callable[..., Any], advice: Advice) -> None:
@@ -64,11 +65,10 @@ class Compiled(Eager):
     def _run(self, outline: Any, state: Snapshot, structure: Hashable) -> Any:
         key = structure, outline, shapes_of(state), str(mx.default_stream(mx.default_device()))
         graph = self._graphs.get(key)
-        if key in self._eager:
+        if key in self._eager or state.unrepeatable:
             return super()._run(outline, state, structure)
         if graph is None:
             self._retraces.note_trace(state, self._leaves)
-            state.warn_of_unrepeatable()
             graph = _Graph()
         else:
             self._retraces.note_reuse()

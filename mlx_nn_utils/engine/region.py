@@ -1,5 +1,6 @@
 """One call of a function, recorded so that it can be run again on other arrays."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar, copy_context
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import mlx.core as mx
 
 from .. import trees
-from .._mlx.handles import alias, node_id, overwrite
+from .._mlx.handles import alias, is_tracing_error, node_id, overwrite
 from .._mlx.nodes import Arrays, track_use
 from .._mlx.order import after
 from .._mlx.probes import require_known_mlx
-from ..precision import is_float
+from ..precision import float64_safe, is_float, is_half, widen
 from ..state.boundary import Opaque
+from ..state.clocks import watching
 from ..state.snapshot import snapshot_of_call
 from .rules import Call
 
@@ -48,7 +50,7 @@ class Region(Opaque):
         self._context = copy_context()
         self._used: list[int] = []
         self.snapshot = snapshot_of_call(args, self._kwargs, params, fn)
-        self.snapshot.warn_of_unrepeatable()
+        self._clocks = list(dict.fromkeys(self.snapshot.unrepeatable))
         self.inputs: Arrays = []
         self.outputs: Arrays = []
 
@@ -64,7 +66,8 @@ class Region(Opaque):
         result = None
         try:
             self.snapshot.point(stand_ins)
-            result = self._call()
+            with watching(self._clocks):
+                result = self._call()
         finally:
             handles = self._handles(result)
             self.outputs = _outputs_among(handles, originals)
@@ -91,7 +94,34 @@ class Region(Opaque):
             result = self._call()
             outputs = _outputs_among(self._handles(result), dict.fromkeys(map(node_id, values)))
         require_alike(self.outputs, outputs)
+        if self._clocks:
+            self._require_repeated(inputs, outputs)
         return outputs
+
+    def _require_repeated(self, inputs: Arrays, outputs: Arrays) -> None:
+        """The first run read a clock or the like. Only the values show whether that matters."""
+        try:
+            is_same_call = all(map(_are_close, self.inputs, inputs))
+            is_repeated = not is_same_call or all(map(_are_close, self.outputs, outputs))
+        except ValueError as error:
+            if not is_tracing_error(error):
+                raise
+            is_repeated = False
+        if not is_repeated:
+            raise self._clock_error()
+        warnings.warn(
+            f"[remat] A recomputed function calls {self._clocks[0]}, so each recomputation is "
+            "compared with the first run, which is slow and saves no memory. Call it from a "
+            "function that is marked with mlx_nn_utils.opaque.",
+            stacklevel=1,
+        )
+
+    def _clock_error(self) -> RuntimeError:
+        return RuntimeError(
+            f"[remat] A recomputed function calls {', '.join(self._clocks)}, whose result cannot "
+            "be repeated for the backward pass. Get the value outside the function and pass it in. "
+            "If it is only logged, call it from a function that is marked with mlx_nn_utils.opaque."
+        )
 
     def _call(self) -> Any:
         outer = innermost.set(id(self))
@@ -115,6 +145,16 @@ def _outputs_among(handles: Arrays, inputs: dict[int, Any]) -> Arrays:
     """Pick the floating-point nodes that are not ``inputs``, each once."""
     made = {node: h for h in handles if (node := node_id(h)) not in inputs and is_float(h)}
     return [alias(handle) for handle in made.values()]
+
+
+@float64_safe
+def _are_close(one: mx.array, other: mx.array) -> bool:
+    """Under a gradient, a GPU may take another kernel, which rounds otherwise."""
+    if not is_float(one) or not one.size:
+        return bool(mx.array_equal(one, other))
+    size = mx.where(mx.isfinite(one), mx.abs(one), 0).max().item()
+    tolerance = (0.02 if is_half(one) else 1e-5) * size
+    return bool(mx.allclose(widen(one), widen(other), rtol=0, atol=tolerance, equal_nan=True))
 
 
 def repoint(handles: Iterable[mx.array], replacements: dict[int, mx.array]) -> None:

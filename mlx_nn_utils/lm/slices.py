@@ -142,6 +142,8 @@ class _StreamedRegion(Region):
     """A block's call, whose replays take another way than its first run."""
 
     def replay(self, inputs: Arrays) -> Arrays:
+        if self._clocks:  # A replay has no results to compare with the first run's.
+            raise self._clock_error()
         self._fn = _as_regions
         return super().replay(inputs)
 

@@ -18,7 +18,7 @@ class Trainable:
     Note [Ties]
     A module that is used twice holds each weight once. With ``tied``, one array in two trainable
     places is one weight too. A frozen place never takes part: MLX's way to copy a model shares
-    the arrays.
+    the arrays. For the same reason, a step that is not told refuses a module that is shared whole.
 
     Attributes:
         weights: Each weight once, in the model's order, under the least of its names.
@@ -52,6 +52,11 @@ class Ties:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.note()
+
+    @property
+    def has_any(self) -> bool:
+        """Whether some names shared an array at the last look."""
+        return bool(self._groups)
 
     def note(self) -> None:
         """Take the present ties as the true ones."""

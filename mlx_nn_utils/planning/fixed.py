@@ -1,13 +1,11 @@
 """The plan of a step without a budget: one policy for all blocks, or none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
-from mlx.nn.utils import checkpoint as stock_checkpoint
 
 from .. import trees
 from ..advice import Advice
@@ -18,22 +16,17 @@ from ..policies import Policy, nothing_saveable, require_matches, require_policy
 from ..recompute.remat import RecomputeHook
 from ..recompute.scanned_module import ScannedModule
 from ..state.boundary import Opaque
-from ..state.snapshot import Snapshot
 from .plan import Plan
 from .strategies import BlockCall, Hooks, Note, Reading, following, intercepting, stream_of
 
 _STOCK_STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
 """MLX's modules whose ``checkpoint`` attribute turns on its own, inexact checkpointing."""
 
-_MISLED_BY_STOCK = (nn.Dropout, nn.Dropout2d, nn.Dropout3d, nn.BatchNorm)
-_STOCK_CODE = (stock_checkpoint.__code__, *stock_checkpoint.__code__.co_consts)
-
 
 class FixedPlan(Opaque):
     """Recomputes every repeated block under ``policy``. A :class:`Planner` can take its place."""
 
     plan: Plan | None = None
-    has_room = True
 
     def __init__(
         self, model: nn.Module, policy: Policy | None, advice: Advice, is_split: bool
@@ -49,6 +42,11 @@ class FixedPlan(Opaque):
     def holding(self, batch: Any) -> AbstractContextManager[None]:
         """Hold one step to the plan."""
         return nullcontext()
+
+    def has_room_for_two(self, run: Callable[[], Any]) -> bool:
+        """Call ``run``, and tell whether twice the memory that it took would fit."""
+        run()
+        return True
 
     def note_peak(self) -> None:
         """Take note of the peak before the update."""
@@ -100,21 +98,3 @@ def exact_stock_stacks(model: nn.Module) -> Iterator[None]:
                 layers = [layer for layer in stack.layers if not stream_of(layer)]
                 undo.enter_context(hooked(layers, Level.RECOMPUTE, RecomputeHook(nothing_saveable)))
         yield
-
-
-def check_stock_checkpoints(
-    model: nn.Module, reads: Snapshot, modules: list[Any], advice: Advice
-) -> None:
-    """Warn if the loss may put a layer under other stock checkpointing, which gets it wrong."""
-    stacks = {id(m) for m in modules if isinstance(m, _STOCK_STACKS) and m.checkpoint}
-    is_met = not set(map(id, reads.met)).isdisjoint(map(id, (mx.checkpoint, *_STOCK_CODE)))
-    if not is_met and not (stacks and stacks - set(map(id, model.modules()))):
-        return
-    for m in modules:
-        if isinstance(m, _MISLED_BY_STOCK) and m.training and getattr(m, "_p_1", 0) != 1:
-            advice.warn_once(
-                "stock checkpoint",
-                f"The loss uses MLX's own checkpoint, and {type(m).__name__} in training mode. "
-                "Inside such a checkpoint, that gives wrong gradients or statistics. Use "
-                "checkpoint_inplace, remat or remat_policy in its place.",
-            )

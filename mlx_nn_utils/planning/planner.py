@@ -58,7 +58,6 @@ class Planner(FixedPlan):
     Attributes:
         budget: The bytes.
         plan: The plan that was used last.
-        has_room: Whether it would fit even if all its blocks ran at once.
     """
 
     def __init__(self, model: nn.Module, budget: int, step: PlannedStep, advice: Advice) -> None:
@@ -83,13 +82,13 @@ class Planner(FixedPlan):
         works = [costs.head, *(block.work for block in costs.blocks)]
         all_at_once = self.plan.predicted + sum(works)
         has_room = all_at_once < self.budget and not any(self.plan.reading)
-        self.has_room = all(self._step.gathered(has_room))
+        has_room = all(self._step.gathered(has_room))
         # MLX starts to wait only once it is past its limit.
         lower_limit(max(self._limit - max(works), self._resident))
         ways, reading = self.plan.ways, self.plan.reading
-        hooks = partial(following, self._model, ways, not self.has_room, reading=reading)
+        hooks = partial(following, self._model, ways, not has_room, reading=reading)
         # The very same object spares a compiled step the search for its state.
-        return self._all_hooks.setdefault((*ways.items(), self.has_room, reading), hooks)
+        return self._all_hooks.setdefault((*ways.items(), has_room, reading), hooks)
 
     @contextmanager
     def holding(self, batch: Any) -> Iterator[None]:
@@ -111,6 +110,12 @@ class Planner(FixedPlan):
                 self._settled.add(plan.shapes)
             if plan.measured > self.budget:
                 self._advice.warn_once("budget", f"A step went over its memory_budget. {plan}")
+
+    def has_room_for_two(self, run: Callable[[], Any]) -> bool:
+        self.note_peak()
+        mx.reset_peak_memory()
+        run()
+        return 2 * (mx.get_peak_memory() - self._resident) < self.budget
 
     def note_peak(self) -> None:
         if self._watched:

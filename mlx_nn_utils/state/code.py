@@ -88,7 +88,7 @@ _ACCESSORS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _GLOBALS_READERS = frozenset({"globals", "eval", "exec"})
 _LOCALS_READERS = frozenset({"locals", "eval", "exec"})
 _IMPORTERS = frozenset({"import_module", "__import__", "modules"})
-_NEW_EACH_TIME = frozenset(
+NEW_EACH_TIME = frozenset(
     {"default_rng", "RandomState", "SeedSequence", "Random", "now", "utcnow", "today"}
 )
 
@@ -122,7 +122,7 @@ def uses_of(code: CodeType) -> Uses:
         is_unknown or own.constructs() or any(uses.constructs for uses in inner),
         reflects or any(uses.reflects for uses in inner),
         own.loads(_GLOBALS_READERS) or any(uses.reads_globals for uses in inner),
-        _unique(own.bare_calls(_NEW_EACH_TIME), *(uses.unrepeatable for uses in inner)),
+        _unique(own.bare_calls(NEW_EACH_TIME), *(uses.unrepeatable for uses in inner)),
     )
 
 

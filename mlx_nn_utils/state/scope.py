@@ -125,7 +125,7 @@ class Scope(Walk):
             self._reflect()
         elif id(obj) in UNREPEATABLE:
             self.unrepeatable.append(UNREPEATABLE[id(obj)])
-        elif obj is mx.checkpoint:
+        elif obj is mx.checkpoint or obj is mx.custom_function:
             self.met.append(obj)
         elif obj is os.getenv:
             self._queue.append(os.environ)

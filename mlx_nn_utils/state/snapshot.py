@@ -1,6 +1,5 @@
 """A record of the state that a call reads, which can be wound back to."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -103,16 +102,6 @@ class Snapshot(Opaque):
         if idle := {e for e in self._unwatched if e.handler.generator and e.holds(e.read())}:
             self._mutable = [entry for entry in self._mutable if entry not in idle]
             self._unwatched = [entry for entry in self._unwatched if entry not in idle]
-
-    def warn_of_unrepeatable(self) -> None:
-        """Warn if the code reads something that will be different the next time."""
-        for source in dict.fromkeys(self.unrepeatable):
-            warnings.warn(
-                f"[mlx_nn_utils] A recomputed or compiled function calls {source}, whose result "
-                "cannot be repeated. If the value matters, get it outside and pass it in. If it is "
-                "only logged, call it from a function marked with mlx_nn_utils.opaque.",
-                stacklevel=1,
-            )
 
     def point(self, values: Sequence[mx.array]) -> None:
         """Point the recorded handles at ``values``."""

@@ -18,6 +18,7 @@ from ..rows import require_count
 from ..state.boundary import Opaque
 from .gradients.losses import ModelLoss
 from .gradients.source import GradientSource, added, divided, weighted
+from .gradients.splitting import check_split
 from .options import require_kinds
 from .transaction import Transaction, interrupt_deferred
 
@@ -78,7 +79,7 @@ def make_eval_step(
     advice, replicas = Advice(_WHO), Replicas(model, averager, _WHO)
     loss = ModelLoss(model, loss_fn, _WHO)
     trace = (Compiled if compile else Eager)(loss.evaluate, advice)
-    return EvalStep(GradientSource(loss, trace, micro_batches, replicas, advice, "evaluate"))
+    return EvalStep(GradientSource(loss, trace, micro_batches, replicas, "evaluate"))
 
 
 class EvalStep(Opaque):
@@ -91,9 +92,12 @@ class EvalStep(Opaque):
         self._source, self._cache = source, BufferCache()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> EvalResult:
-        files = watching_files(self._source.loss.model)
+        source, batch = self._source, (args, kwargs)
+        files = watching_files(source.loss.model)
         with interrupt_deferred(), within_working_set(), files, Transaction() as undo:
-            result = self._source((args, kwargs), undo)
+            if "split" in source.loss.checks.due:
+                check_split(source.loss, batch, source.micro_batches, source.replicas, None)
+            result = source(batch, undo)
             require_unchanged_files()
             undo.commit()
             self._cache.note_shapes(trees.leaves([args, kwargs]))

@@ -14,6 +14,7 @@ from .._mlx.limits import BufferCache, within_working_set
 from ..advice import Advice
 from ..compiling.calls import Compiled, Eager
 from ..distributed.replicas import Replicas
+from ..modules.copies import refuse_copied_modules, refuse_lost_ties
 from ..modules.ties import Ties
 from ..offloading.hooks import watching_files
 from ..planning.fixed import FixedPlan, check_policy
@@ -63,7 +64,7 @@ def make_train_step(
     max_grad_norm: float | None = None,
     averager: Callable[..., Any] | Literal[False] | None = None,
     compile: bool = True,
-    tied: bool = True,
+    tied: bool | None = None,
     update_in_backward: bool = False,
     master_weights: bool = False,
     shard_state: bool = False,
@@ -87,6 +88,7 @@ def make_train_step(
             ranks.
         compile: Whether to compile. A change made in Python between steps is honoured either way.
         tied: Whether one array in two trainable places is one weight. False trains them apart.
+            By default it is, but a step refuses what may be a copy of a module, or a lost tie.
         update_in_backward: Update each block as soon as its gradient exists, and free that.
             Clipping, or scaling a float16 loss, then takes a backward pass for the norm first.
         master_weights: Keep float32 copies and optimizer state for 16-bit weights. Without it,
@@ -96,8 +98,9 @@ def make_train_step(
             It recomputes as little as fits, and ``step.plan`` shows what.
 
     Raises:
-        ValueError: From a step, if the update would not be finite, or many steps in a row were
-            skipped.
+        ValueError: From a step, if its result would be wrong, as when a metric stands in the
+            weight's place or micro-batches change the loss; if the update would not be finite; or
+            if many steps in a row were skipped. Nothing has changed then.
 
     Example:
         >>> from mlx.optimizers import SGD
@@ -111,8 +114,9 @@ def make_train_step(
     require_kinds(_WHO, model=model, loss_fn=loss_fn, optimizer=optimizer, averager=averager)
     require_kinds(_WHO, **dict(zip(SWITCHES, switches, strict=True)))
     require_count(micro_batches, f"{_WHO} micro_batches")
-    given = remat_policy, micro_batches, max_grad_norm, averager, compile, tied
-    return TrainStep(model, loss_fn, optimizer, StepOptions(*given, *switches, memory_budget))
+    given = remat_policy, micro_batches, max_grad_norm, averager, compile, tied in (None, True)
+    options = StepOptions(*given, *switches, memory_budget)
+    return TrainStep(model, loss_fn, optimizer, options, checks_ties=tied is None)
 
 
 class TrainStep(Opaque):
@@ -122,7 +126,12 @@ class TrainStep(Opaque):
     """
 
     def __init__(
-        self, model: nn.Module, loss_fn: Any, optimizer: Optimizer, options: StepOptions
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        optimizer: Optimizer,
+        options: StepOptions,
+        checks_ties: bool,
     ) -> None:
         advice, replicas = Advice(_WHO), Replicas(model, options.averager, _WHO)
         if fault := options.fault(replicas):
@@ -139,12 +148,12 @@ class TrainStep(Opaque):
         self._planner = self._make_planner()
         call = self._compiler(self._loss.differentiate)
         trace = partial(_trace, call, self._planner, self._chain, options.update_in_backward)
-        self._source = GradientSource(self._loss, trace, options.micro_batches, replicas, advice)
+        self._source = GradientSource(self._loss, trace, options.micro_batches, replicas)
         self._update = UpdateLoop(self._chain, replicas, advice)
         self._ties = Ties(model) if options.tied else None
         self._runs = Checkpoints(self._chain, loss_fn, replicas, self._ties)
         self._cache = BufferCache()
-        self._is_split_checked = options.micro_batches == 1
+        self._checks_ties, self._has_begun = checks_ties, False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepResult:
         batch = args, kwargs
@@ -200,9 +209,9 @@ class TrainStep(Opaque):
             return self._runs.load(folder)
 
     def _differentiate(self, batch: Batch, undo: Transaction) -> BatchResult:
-        if not self._is_split_checked and not self._loss.checks.is_trusted:
-            check_split(self._loss, batch, self._options.micro_batches, self._planner, self._advice)
-            self._is_split_checked = True
+        if "split" in self._loss.checks.due:
+            count = self._options.micro_batches
+            check_split(self._loss, batch, count, self._replicas, self._planner)
         result = self._source(batch, undo)
         self._planner.note_peak()
         return result
@@ -230,6 +239,11 @@ class TrainStep(Opaque):
         with replicas.sync("begin") as report:
             if self._ties:
                 self._ties.retie()
+                if self._checks_ties and self._ties.has_any:
+                    refuse_copied_modules(chain.model, _WHO)
+            if self._checks_ties and not self._has_begun:
+                refuse_lost_ties(chain.model, _WHO)
+            self._has_begun = True
             if not self._runs.changes.has_started:
                 self._runs.note_start()
             report.number = replicas.has_new_weights(chain.optimizer.state)
@@ -251,7 +265,7 @@ def _trace(
 
 def trust_loss(step: _Step) -> _Step:
     """Spare a train or eval step the checks of its loss, for one that is known to be right."""
-    step._source.loss.checks.is_trusted = True
+    step._source.loss.checks.due.clear()
     return step
 
 

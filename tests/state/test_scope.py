@@ -9,7 +9,6 @@ import functools
 import importlib
 import operator
 import os
-import secrets
 import sys
 import threading
 import time
@@ -404,22 +403,7 @@ def test_a_failed_trace_leaves_no_placeholder_in_a_cache():
     assert table().tolist() == [2, 2]
 
 
-@pytest.mark.parametrize(
-    ("read", "name"),
-    [
-        (lambda: time.time(), "time.time"),
-        (lambda: secrets.choice([1]), "SystemRandom"),
-        (lambda: np.random.default_rng().random(), "default_rng"),
-    ],
-)
-def test_what_cannot_be_repeated_is_warned_about(read, name):
-    with pytest.warns(UserWarning, match=f"{name}.*pass it in"):
-        remat(lambda x: x * read())(mx.ones(1))
-    with pytest.warns(UserWarning, match=name):
-        make_train_step(scalar_model(w=mx.array(1.0)), lambda m: m.w * read(), SGD(0.0))()
-
-
-def test_a_seeded_generator_and_an_opaque_clock_are_not():
+def test_a_seeded_generator_and_an_opaque_clock_draw_no_warning():
     clock = opaque(lambda: time.time())
     with warnings.catch_warnings():
         warnings.simplefilter("error")

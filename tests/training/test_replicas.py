@@ -224,7 +224,7 @@ def test_ranks_that_come_to_differ_all_raise_and_can_go_on(tmp_path):
         assert "the metric b is float32 () on rank 0 and missing on rank 1" in report["metrics"]
         assert "rank 0 begins a train step while rank 1 calls an eval step" in report["evaluates"]
         assert "while rank 1 calls save" in report["saves"]
-        assert report["no save"].startswith("FileNotFoundError")
+        assert report["no save"].startswith("NoCheckpointError: [load]")
         assert "Error" in report["bad batch"]
         assert_close(report["after"], report["before"], 0)
         assert_close(report["order"], {"a": 97.0, "b": 98.0})

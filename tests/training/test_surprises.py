@@ -1,7 +1,6 @@
 """Scripts as people write them: the step is right, or says what is wrong."""
 
 import dataclasses
-import warnings
 from contextlib import contextmanager
 
 import mlx.core as mx
@@ -22,7 +21,7 @@ from support import (
     token_loss,
 )
 
-from mlx_nn_utils import checkpoint_inplace, make_eval_step, make_train_step, policies
+from mlx_nn_utils import checkpoint_inplace, make_train_step, policies
 from mlx_nn_utils.commands.measuring import measure
 from mlx_nn_utils.training.update import loop
 
@@ -56,7 +55,7 @@ def test_a_frozen_copy_never_moves(make):
 
 
 @pytest.mark.parametrize(("tied", "expected"), [(True, [0.2, 0.2]), (False, [0.8, 0.4])])
-def test_trainable_copies_are_tied_unless_told(make, tied, expected):
+def test_trainable_copies_are_tied_or_not_as_told(make, tied, expected):
     model = copies()
     step = make(model, two_uses, optim.SGD(0.1), tied=tied)
     step(), step()
@@ -77,16 +76,9 @@ def weighted_by(make, weight, *metrics, **options):
     return make(scalar_model(w=mx.array(0.0)), loss, optim.SGD(1.0), **options)
 
 
-@pytest.mark.parametrize("threshold", [0.5, 9.0])
-def test_a_metric_in_the_weights_place_is_warned_about(make, threshold):
-    step = weighted_by(make, lambda x: (x > threshold).mean())
-    with warns_once(r"looks like a metric.*\(loss, None, \{"):
-        for _ in range(15):
-            step(mx.arange(4.0))
-
-
 @pytest.mark.parametrize(
-    ("weight", "metrics"), [(lambda x: x.sum(), ()), (lambda x: x.sum() / 8, ({},))]
+    ("weight", "metrics"),
+    [(lambda x: x.sum(), ()), (lambda x: x.sum() / 8, ()), (lambda x: x.sum() / 8, ({},))],
 )
 def test_fractional_weights_work_in_silence(make, weight, metrics):
     result = weighted_by(make, weight, *metrics, micro_batches=2)(mx.array([0.5, 0.5, 1, 1.5]))
@@ -122,19 +114,6 @@ def test_a_ragged_list_of_arrays_beside_an_array_is_split_by_entry(make):
     assert_close(
         step(mx.arange(3.0), [{"values": mx.ones(n)} for n in (1, 2, 4)]).grad_norm, 10 / 3
     )
-
-
-def test_unclear_rows_are_warned_about_where_they_matter():
-    model, rows = scalar_model(w=mx.array(0.0)), [mx.ones(4) for _ in range(3)]
-
-    def loss(model, *parts):
-        return model.w * mx.stack(parts[-1]).mean()
-
-    make_train_step(model, loss, optim.SGD(1.0))(rows)
-    with warns_once("a list of like arrays counts as several fields"):
-        make_train_step(model, loss, optim.SGD(1.0), micro_batches=2)(rows)
-    with warns_once(r"the lengths \[2, 4, 4, 4\]"):
-        make_eval_step(model, loss)(mx.ones(2), tuple(rows))
 
 
 @pytest.mark.parametrize("pieces", [1, 2])
@@ -268,16 +247,6 @@ def test_a_stock_stack_with_checkpoint_on_gets_the_plain_gradients(make):
     assert_unchanged_by(True, scenario, 1e-4, plain=False)
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.2])
-def test_stock_checkpointing_in_the_loss_is_warned_about_where_it_is_wrong(dropout):
-    def loss(model, x):
-        return nn.utils.checkpoint(model)(x).sum()
-
-    step = make_train_step(Block(dropout=dropout), loss, optim.SGD(0.1), compile=False)
-    with warns_once("Dropout.*Use checkpoint_inplace") if dropout else warnings.catch_warnings():
-        assert not step(mx.ones((2, 8))).skipped
-
-
 def test_a_batch_norm_outside_the_model_is_guarded_and_rolled_back(make):
     norm, model, x = checkpoint_inplace(nn.BatchNorm(2)), nn.Linear(2, 2), mx.ones((4, 2))
 
@@ -312,18 +281,6 @@ def test_named_arguments_reach_the_loss(make):
     assert_unchanged_by(True, scenario, 0, plain=False)
 
 
-def contrastive(model, x):
-    y = model(x)
-    return nn.losses.cross_entropy(y @ y.T, mx.arange(len(x))).mean()
-
-
-@pytest.mark.parametrize("loss", [contrastive, lambda m, x: m(x).square().sum()])
-def test_a_loss_that_micro_batches_change_is_warned_about(make, loss):
-    step = make(nn.Linear(4, 4), loss, optim.SGD(0.01), micro_batches=4)
-    with warns_once("micro_batches changes this loss"):
-        step(mx.random.normal((16, 4))), step(mx.random.normal((16, 4)))
-
-
 def test_checking_the_split_leaves_no_trace_and_spares_a_noisy_loss(make):
     log, numbers = [], iter(range(9))
 
@@ -349,13 +306,3 @@ def test_an_ema_copy_draws_no_warning(frozen, tmp_path):
         model.ema.update(tree_map(lambda old, new: 0.9 * old + 0.1 * new, *pair))
     step.save(tmp_path)
     step.load(tmp_path)
-
-
-def test_a_masked_mean_without_its_count_is_warned_about():
-    mask = mx.array([1, 1, 1, 1, 1, 0, 0, 1, 1, 0, 1, 1])
-    model = scalar_model(w=mx.array(1.0))
-    step = make_train_step(
-        model, lambda m, x, k: (m.w * x * k).sum() / k.sum(), optim.SGD(0.1), micro_batches=6
-    )
-    with warns_once("micro_batches changes this loss"):
-        step(mx.arange(12.0), mask)

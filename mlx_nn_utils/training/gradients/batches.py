@@ -86,14 +86,17 @@ def _guess_rows(named: dict[Any, Any]) -> tuple[int | None, str | None]:
                 "first axis. Stack it if each entry is a row, and else make it a tuple"
             )
     lengths = lengths or [len(part) for part in lists]
-    if len(set(lengths)) > 1:
-        doubt = doubt or f"its parts have the lengths {lengths[:8]}, and the first one counts"
+    if lengths and 2 * lengths.count(lengths[0]) <= len(lengths):
+        doubt = doubt or (
+            f"its parts have the lengths {lengths[:8]}. Pass only arrays with one entry a row, "
+            "and let the loss reach the others by itself"
+        )
     return (lengths[0] if lengths else None), doubt
 
 
 def _is_uniform(entries: list[Any]) -> bool:
-    shapes = {tuple(x.shape for x in trees.leaves(entry) if has_rows(x)) for entry in entries}
-    return len(entries) > 1 and len(shapes) == 1 and shapes != {()}
+    kinds = {tuple((x.shape, x.dtype) for x in trees.leaves(e) if has_rows(x)) for e in entries}
+    return len(entries) > 1 and len(kinds) == 1 and kinds != {()}
 
 
 def _mark_row_lists(node: Any, rows: int | None, are_sure: bool, path: str, who: str) -> Any:

@@ -19,12 +19,14 @@ from ...offloading.readers import ReadAhead, with_reads_ahead
 from ...planning.fixed import exact_stock_stacks
 from ...planning.strategies import Hooks
 from ...precision import as_scalar, is_float, multiply
+from ...recompute.stock import AfterForward
 from ...state.entries import modules_among
 from ...state.scope import Scope
 from ...state.snapshot import snapshot_of_data
 from .batches import Batch, split_batch
-from .checks import LossChecks
+from .checks import Check, LossChecks
 from .lookups import lookups_without_zeros
+from .weighting import learned_weights, refuse_metric
 
 _RETURNS = "loss_fn must return loss, (loss, weight) or (loss, weight, metrics)"
 
@@ -73,7 +75,7 @@ class ModelLoss:
         again. That value is multiplied by an input that is 1, or compiling would merge the two.
         """
         trainable, milestones = Trainable(self.model, self.tied), list[Any]()
-        outcomes: list[Outcome] = []
+        outcomes, marks = list[Outcome](), list[AfterForward]()
 
         def take() -> list[Any]:
             taken, milestones[:] = milestones[:], []
@@ -88,7 +90,8 @@ class ModelLoss:
                 lookups_without_zeros(self.model) if twice else nullcontext(),
                 hooks(milestones.append),
             ):
-                loss, weight, metrics = self._call(batch)
+                loss, weight, metrics = self._checked_call(batch, "weight")
+            marks.append(AfterForward(self.checks.modules))
             outcomes.append(Outcome(loss, weight, metrics, take(), []))
             scaled = reduce(multiply, self.scale, loss)
             if self.rank_factor is None:
@@ -106,6 +109,7 @@ class ModelLoss:
             return multiply(backward(forward, values), self._one)
 
         backward(forward_and_backward if twice else forward, trainable.weights)
+        marks.pop().require_unchanged(self.who, self.model, self.fn, batch)
         return outcomes.pop()
 
     def evaluate(self, batch: Batch) -> Outcome:
@@ -117,12 +121,23 @@ class ModelLoss:
                 if module.training:
                     module.eval()
             # A metric may be a buffer, which is about to be put back.
-            loss, weight, metrics = trees.map_leaves(_own_handle, self._call(batch))
+            values = self._checked_call(batch, "weight in eval mode")
+            loss, weight, metrics = trees.map_leaves(_own_handle, values)
             return Outcome(loss, weight, metrics, [], [({}, [])])
         finally:
             key = alias(random_key())
             before.restore()
             set_random_key(key)
+
+    def _checked_call(self, batch: Batch, check: Check) -> tuple[mx.array, Any, Any]:
+        if check not in self.checks.due:
+            return self._call(batch)
+        learned = learned_weights(self.model)
+        loss, weight, metrics = self._call(batch)
+        if isinstance(weight, mx.array) and not vouches_for_weight(metrics):
+            refuse_metric(loss, weight, learned, self.who)
+        self.checks.due.remove(check)
+        return loss, weight, metrics
 
     def _call(self, batch: Batch) -> tuple[mx.array, Any, Any]:
         result = self.fn(self.model, *batch[0], **batch[1])
@@ -144,6 +159,11 @@ class ModelLoss:
         if metrics is not None:
             metrics = trees.map_leaves(lambda value: _metric(value, self.who), metrics)
         return as_scalar(loss), weight, metrics
+
+
+def vouches_for_weight(metrics: Any) -> bool:
+    """Tell whether a loss gave ``(loss, weight, {})``, which says that the weight is meant."""
+    return isinstance(metrics, dict) and not metrics
 
 
 def _own_handle(leaf: Any) -> Any:

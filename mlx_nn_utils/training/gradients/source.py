@@ -20,7 +20,6 @@ import mlx.nn as nn
 
 from ... import trees
 from ..._mlx.handles import random_key
-from ...advice import Advice
 from ...distributed.buffers import Buffers
 from ...distributed.replicas import Replicas
 from ...modules.blocks import blocks_by_path
@@ -28,16 +27,16 @@ from ...modules.ties import Weights
 from ...norms import FINE, in_fine_parts, in_parts
 from ...offloading.files import watched
 from ...offloading.readers import reach, sharing_reads
-from ...planning.fixed import check_stock_checkpoints
-from ...precision import add, eval_arrays, float64_safe, is_float, widen, zeros_like
+from ...precision import add, eval_arrays, float64_safe, widen, zeros_like
 from ...recompute.scanned_module import ScannedModule
 from ...state.boundary import Opaque
 from ...state.entries import modules_among
-from ...state.snapshot import Snapshot
+from ...state.snapshot import Snapshot, snapshot_of_call
 from ..transaction import Transaction
 from .batches import Batch, MicroBatch, split_batch
-from .losses import Milestones, ModelLoss, Outcome
+from .losses import Milestones, ModelLoss, Outcome, vouches_for_weight
 from .splitting import refuse_batch_norms
+from .weighting import refuse_metric_by_trial
 
 Groups = list[list[str]]
 """The names of the weights, in the groups and the order in which their gradients are evaluated."""
@@ -142,7 +141,6 @@ class GradientSource(Opaque):
     trace: Callable[..., Outcome]
     micro_batches: int
     replicas: Replicas
-    advice: Advice
     phase: str = "step"
 
     def __call__(self, batch: Batch, undo: Transaction) -> BatchResult:
@@ -192,7 +190,6 @@ class GradientSource(Opaque):
                 del own, added_up, backward
                 if part is not parts[-1]:
                     gradients.evaluate(groups[0], [results, state.arrays()], is_final=False)
-        self._check_weights(outcome, weights, sum(part.rows for part in parts))
         for gradients in passes if is_split else ():
             gradients.means = divided(gradients.means, sum(counts))
         return divided(results, sum(weights)) if is_split else results, sum(weights), groups, passes
@@ -235,28 +232,21 @@ class GradientSource(Opaque):
                 f"{self.loss.who} loss_fn gave the weight {weight}. The second value must be what "
                 "the loss is a mean over, such as a count of tokens; metrics come third."
             )
-        is_weighed = self.replicas.are_several or self.phase == "evaluate"
-        if part.doubt and (self.micro_batches > 1 or (outcome.weight is None and is_weighed)):
-            self.advice.warn_once(
-                "rows",
-                f"The batch's rows are unclear: {part.doubt}. "
-                "To weigh batches by another count, return it as loss_fn's second value.",
+        loss, is_weighed = self.loss, self.replicas.are_several or self.phase == "evaluate"
+        if part.doubt and outcome.weight is None and is_weighed and "rows" in loss.checks.due:
+            raise ValueError(
+                f"{loss.who} Batches count by their rows, but this one's are unclear: "
+                f"{part.doubt}. Or return (loss, rows) from loss_fn."
             )
+        has_no_graph = not (outcome.weight is None or isinstance(outcome.weight, mx.array))
+        if has_no_graph and "number as weight" in loss.checks.due:
+            if not vouches_for_weight(outcome.metrics):
+                before = snapshot_of_call(loss.model, loss.fn, part.batch)
+                refuse_metric_by_trial(
+                    loss.model, lambda: float(loss.evaluate(part.batch).weight), before, loss.who
+                )
+            loss.checks.due.remove("number as weight")
         return weight
-
-    def _check_weights(self, last: Outcome, weights: list[float], rows: int) -> None:
-        """Warn if the weights of the first step are all what an accuracy would be."""
-        is_real = is_float(last.weight) or isinstance(last.weight, float)
-        is_fraction = is_real and max(weights) <= 1
-        if is_fraction and last.metrics is None and rows > 1 and "metric" not in self.advice.given:
-            self.advice.given.add("no weight")
-            self.advice.warn_once(
-                "metric",
-                f"loss_fn's second value, {weights[0]:.3g}, looks like a metric, but is taken as "
-                "the weight: what the loss is a mean over. A weight of 0 skips the step. Return "
-                '(loss, None, {"name": metric}) for a metric, or (loss, weight, {}) for a weight.',
-            )
-        self.advice.given.add("metric")
 
 
 class _ModuleState:
@@ -275,8 +265,7 @@ class _ModuleState:
         self._undo.protect(partial(reads.restore_within, self._modules))
         if source.replicas.are_several:
             self.buffers = Buffers(source.loss.model, self._modules)
-        if source.phase == "step":
-            check_stock_checkpoints(source.loss.model, reads, self._modules, source.advice)
+        source.loss.checks.modules = self._modules
         if source.micro_batches > 1:
             refuse_batch_norms(source.loss, self._modules, source.phase == "step")
 
