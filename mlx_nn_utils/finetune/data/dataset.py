@@ -19,7 +19,7 @@ from .tokenizing import Encoded, Rendered
 
 Indices = NDArray[np.int64]
 
-_BATCH = 100_000
+_BATCH = 50_000
 """The characters that are tokenized at once."""
 _TAIL = 3
 """A template may write a line break or two after the token that stops a row."""

@@ -6,8 +6,11 @@ filled in has lost nothing, and has its targets in the same places.
 """
 
 import re
+from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
+
+from transformers.utils import chat_template_utils
 
 from ..messages import Chat
 from ..rows import BadRow, Row
@@ -35,18 +38,22 @@ class _Outline(NamedTuple):
     bounds: list[tuple[int, int]] | None
     """For each end of each span, how many contents come before it, and other characters."""
     adjustments: set[str]
+    render: Callable[[Chat], str]
 
     @classmethod
-    def of(cls, rendered: str, targeted: Targeted, adjustments: set[str]) -> "_Outline":
+    def of(cls, template: Template, blank: Chat, targeted: Targeted, row: Row) -> "_Outline":
+        rendered = template.apply(blank)
+        render = _directly(template, blank, rendered) or template.apply
         final, spans = targeted
         parts = [_PLACEHOLDER.subn("", final[:end]) for span in spans or () for end in span]
         bounds = None if spans is None else [(count, len(rest)) for rest, count in parts]
         forms = (text.replace("{", "{{").replace("}", "}}") for text in (rendered, final))
         rendered, final_form = (_PLACEHOLDER.sub(r"{\1}", form) for form in forms)
         order = list(map(int, _PLACEHOLDER.findall(final)))
-        return cls(rendered, final_form, order, bounds, adjustments)
+        return cls(rendered, final_form, order, bounds, row.adjustments, render)
 
-    def fill(self, contents: list[str], text: str) -> Targeted | None:
+    def fill(self, chat: Chat) -> Targeted | None:
+        contents, text = [message["content"] for message in chat.messages], self.render(chat)
         if self.rendered.format(*contents) != text:
             contents = list(map(str.strip, contents))
             if self.rendered.format(*contents) != text:
@@ -57,6 +64,30 @@ class _Outline(NamedTuple):
         before = [0, *accumulate([len(contents[i]) for i in self.order])]
         ends = [before[count] + rest for count, rest in self.bounds]
         return text, list(zip(ends[::2], ends[1::2], strict=True))
+
+
+def _directly(template: Template, blank: Chat, text: str) -> Callable[[Chat], str] | None:
+    """Give a function that runs the compiled template itself, if it gives ``text`` for ``blank``.
+
+    Transformers takes three times as long to prepare a conversation as the template takes to run.
+    """
+    tokenizer = template.tokenizer
+
+    def render(chat: Chat) -> str:
+        try:
+            context = compiled.new_context(variables | {"messages": chat.messages}, shared=True)
+            return "".join(compiled.root_render_func(context))
+        except Exception:  # The usual way tells what is wrong.
+            return ""
+
+    try:
+        compiled = chat_template_utils._compile_jinja_template(tokenizer.get_chat_template(None))
+    except (AttributeError, ValueError):  # It is not a template in Jinja, or the name has changed.
+        return None
+    variables = {**compiled.globals, **tokenizer.special_tokens_map, "tools": None}
+    variables |= {"documents": None, "add_generation_prompt": False}
+    variables |= {"enable_thinking": tokenizer.has_thinking}
+    return render if render(blank) == text else None
 
 
 class Renderer:
@@ -74,11 +105,9 @@ class Renderer:
                 return self._ready_made(chat, i, train_on, row)
         if template.is_dated:
             row.adjustments.add("got the run's date from the chat template")
-        if outline := self._outline(chat, train_on, row):
-            contents = [message["content"] for message in chat.messages]
-            if targeted := outline.fill(contents, template.apply(chat)):
-                row.adjustments |= outline.adjustments
-                return targeted
+        if (outline := self._outline(chat, train_on, row)) and (targeted := outline.fill(chat)):
+            row.adjustments |= outline.adjustments
+            return targeted
         return self._checked(chat, train_on, row)
 
     def _checked(self, chat: Chat, train_on: str, row: Row) -> Targeted:
@@ -104,11 +133,8 @@ class Renderer:
             messages = [m | {"content": f"qzTEXT{i}TXETzq"} for i, m in enumerate(chat.messages)]
             blank, other = Chat(messages), Row({}, {}, row.config, row.features)
             try:
-                rendered, targeted = (
-                    self._template.apply(blank),
-                    self._checked(blank, train_on, other),
-                )
-                self._outlines[key] = _Outline.of(rendered, targeted, other.adjustments)
+                targeted = self._checked(blank, train_on, other)
+                self._outlines[key] = _Outline.of(self._template, blank, targeted, other)
             except BadRow:
                 self._outlines[key] = None
         return self._outlines.get(key)

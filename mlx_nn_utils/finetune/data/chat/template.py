@@ -54,10 +54,14 @@ class Dated:
         self._tokenizer, self._date = tokenizer, date
 
     def apply_chat_template(self, messages: Any, **options: Any) -> Any:
-        """Transformers passes no function to a template, so the date goes into its source."""
-        source = self._tokenizer.get_chat_template(None, options.get("tools"))
-        dated = _TODAY.sub(lambda call: f"{call[1]}{self._date.strftime(call[2])}{call[1]}", source)
+        """Render messages as the tokenizer does."""
+        dated = self.get_chat_template(None, options.get("tools"))
         return self._tokenizer.apply_chat_template(messages, chat_template=dated, **options)
+
+    def get_chat_template(self, *arguments: Any) -> str:
+        """Transformers passes no function to a template, so the date goes into its source."""
+        source = self._tokenizer.get_chat_template(*arguments)
+        return _TODAY.sub(lambda call: f"{call[1]}{self._date.strftime(call[2])}{call[1]}", source)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
