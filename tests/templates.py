@@ -57,15 +57,31 @@ else (m.content | trim) }}"""
     # No special token, and a header whose space merges with the reply's first word.
     "plain": """{% for m in messages %}{{ m.role }}: {{ m.content + '\\n\\n' }}{% endfor %}\
 {% if add_generation_prompt %}assistant: {% endif %}""",
+    # No turn is closed: generation stops at the next header. Only the last reply keeps reasoning.
+    "GLM": """{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}\
+<|{{ 'observation' if m.role == 'tool' else m.role }}|>
+{% if loop.last and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}\
+{{ m.content | trim }}"""
+    + _CALLS
+    + """{% endfor %}{% if add_generation_prompt %}<|assistant|>
+{% endif %}""",
 }
-SPECIAL = ["<s>", "<head>", "</head>", "<eot>", "<think>", "</think>"]
+SPECIAL = ["<s>", "<head>", "</head>", "<eot>", "<think>", "</think>", "<|endoftext|>"]
+SPECIAL += ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+_STOPS = {"Llama 3": ["<eot>"], "Gemma": ["<eot>"], "GLM": ["<|user|>", "<|observation|>"]}
 
 
-def tokenizer_with(name, folder=ROOT / "tests/stored/tiny-model"):
+def tokenizer_with(name, folder=ROOT / "tests/stored/tiny-model", is_base=False):
+    """Take a template by its name or source. A base model stops only at the end of a text."""
     from mlx_lm.utils import load_tokenizer
 
-    tokenizer = load_tokenizer(folder, {"chat_template": TEMPLATES[name]})
+    tokenizer = load_tokenizer(folder, {"chat_template": TEMPLATES.get(name, name)})
+    tokenizer.has_chat_template = name is not None
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    if is_base:
+        tokenizer.eos_token = "<|endoftext|>"
+    stops = [tokenizer.eos_token, *([] if is_base else _STOPS.get(name, []))]
+    tokenizer.eos_token_ids = tokenizer.convert_tokens_to_ids(stops)
     return tokenizer
 
 

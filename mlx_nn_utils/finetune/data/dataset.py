@@ -98,7 +98,7 @@ class Dataset:
         def encoded() -> Iterator[Sequence[Encoded]]:
             nonlocal has_replies
             done = 0
-            for batch in _batches(each_row(sources, lambda row: (row, encode(row)))):
+            for batch in _batches(each_row(sources, lambda row: (row, encode(row)), adjustments)):
                 adjustments.update(each for row, _ in batch for each in row.adjustments)
                 ignored.update(*(row.ignored for row, _ in batch))
                 has_replies &= all(has_reply(sequences[0]) for _, sequences in batch)

@@ -138,7 +138,8 @@ def _record(names: list[str], cells: list[str]) -> dict[str, Any] | None:
     if any(map(str.strip, cells[len(names) :])):
         raise BadRow(
             f"the row has {len(cells)} cells, but the first row names the columns {names}. It must "
-            "be the header, and a cell that holds the separator must be in quotes"
+            "be the header. Separate cells by commas in a .csv file and by tabs in a .tsv file, "
+            "and put a cell that holds the separator in quotes"
         )
     row: dict[str, Any] = dict.fromkeys(names)
     for name, cell in zip(names, cells, strict=False):

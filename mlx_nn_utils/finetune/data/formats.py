@@ -1,5 +1,7 @@
 """Reading a row to learn from, of any known form, as plain text or as a conversation."""
 
+from typing import Any
+
 from .columns import check_unused
 from .messages import Chat, Message, chat_of, turns
 from .rows import BadRow, NoReplies, Row, from_json, is_blank

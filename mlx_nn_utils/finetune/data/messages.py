@@ -75,7 +75,7 @@ def turns(row: Row, key: str, role: str | None) -> list[Message]:
 
 
 def _is_message(turn: Any) -> bool:
-    return isinstance(turn, dict) and ("role" in turn or "from" in turn)
+    return isinstance(turn, dict) and bool(turn.get("role") or turn.get("from"))
 
 
 def _message(row: Row, turn: Message) -> Message:

@@ -51,8 +51,7 @@ def _prompt_key(row: Row, are_texts: bool, are_whole: bool) -> str | None:
         if not is_blank(value := values.get(key)) and not (
             len(start.split()) > 1 and is_within(value, [start])
         ):
-            if start or not are_texts:
-                row.adjustments.add(f"have their prompt under {key!r}")
+            row.adjustments.add(f"have their prompt under {key!r}")
             return key
     return None
 

@@ -1,6 +1,7 @@
 """Finding the data of each split, and going through its rows."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -77,8 +78,10 @@ def source_of_rows(name: str, rows: Iterable[Any], config: Config) -> Source:
     return Source(name, partial(files.numbered, name, kept, is_arrow), config, None, is_arrow)
 
 
-def each_row(sources: Sequence[Source], fn: Callable[[Row], _Result]) -> Iterator[_Result]:
-    """Give ``fn(row)`` for each row that is not empty, and name the place of a bad one."""
+def each_row(
+    sources: Sequence[Source], fn: Callable[[Row], _Result], skipped: Counter[str] | None = None
+) -> Iterator[_Result]:
+    """Give ``fn(row)`` for each row, and name a bad one's place. Empty ones are ``skipped``."""
     for source in sources:
         first, features = None, Features.of(source.config)
         spelling = Spelling(features)
@@ -90,6 +93,8 @@ def each_row(sources: Sequence[Source], fn: Callable[[Row], _Result]) -> Iterato
                 if float in map(type, given.values()):
                     given = {key: None if is_nan(x) else x for key, x in given.items()}
                 if _is_empty(given):
+                    if skipped is not None:
+                        skipped["are empty, and are skipped"] += 1
                     continue
                 values = spelling.usual(given)
                 row = Row(values, first := first or values, source.config, features)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..columns import MEDIA
@@ -35,7 +36,7 @@ def check_roles(template: Template, chat: Chat) -> None:
 def check_omissions(template: Template, chat: Chat, text: str, row: Row) -> None:
     """Raise if ``text`` lacks a part of ``chat``, unless the user has agreed to that."""
     _check_calls(template, chat)
-    _check_texts(template, chat, text, row)
+    _check_texts(template, chat, row)
     if chat.tools and _is_same(template, chat._replace(tools=None), text):
         row.drop("tools", "the model's chat template leaves the row's 'tools' out", _CURE)
     further = {key for m in chat.messages for key in m.keys() - _READ if not is_blank(m[key])}
@@ -66,22 +67,20 @@ def _check_calls(template: Template, chat: Chat) -> None:
             )
 
 
-def _check_texts(template: Template, chat: Chat, text: str, row: Row) -> None:
-    """A short text may be there by chance, so the template must also keep a mark at its end."""
+def _check_texts(template: Template, chat: Chat, row: Row) -> None:
+    """A short text may be there by chance, so each is looked for before a mark at its end."""
     pieces: list[_Piece] = []
     marked = [_marked(message, i, pieces) for i, message in enumerate(chat.messages)]
-    kept = set(MARK.findall(template.render(chat._replace(messages=marked))))
-    position = 0
+    places = _before_marks(template.render(chat._replace(messages=marked)))
     for number, piece in enumerate(pieces):
-        if str(number) in kept and (found := _find(piece.text, text, position)) >= 0:
-            position = found
+        if _is_in(piece.text, places.get(number, "")):
             continue
         message, is_reasoning = chat.messages[piece.message], piece.name == REASONING[0]
         # What comes with a call is reasoning to some templates.
         may_be_stripped = is_reasoning or "tool_calls" in message
         if may_be_stripped and piece.message < len(chat.messages) - 1:
             alone = template.probe(ASKING, marked[piece.message])
-            if mark(number) in alone and _find(piece.text, MARK.sub("", alone), 0) >= 0:
+            if _is_in(piece.text, _before_marks(alone).get(number, "")):
                 continue
         what = "reasoning" if is_reasoning else f"{piece.name}'s text"
         fault = f"the model's chat template drops the {what} in message {piece.message + 1}"
@@ -109,13 +108,19 @@ def _marked(message: Message, i: int, pieces: list[_Piece]) -> Message:
     return message | changes | {"content": content}
 
 
-def _find(piece: str, text: str, start: int) -> int:
-    """Give the place of a piece's last line if all are there, as they are or as JSON; else -1."""
-    for line in filter(None, map(str.strip, _BREAK.split(piece))):
-        if (found := text.find(line, start)) < 0:
-            forms = [json.dumps(line, ensure_ascii=only)[1:-1] for only in (False, True)]
-            places = (text.find(form, at) for at in (start, 0) for form in (*forms, line))
-            if (found := next((place for place in places if place >= 0), -1)) < 0:
-                return -1
-        start = found
-    return start
+def _before_marks(text: str) -> dict[int, str]:
+    """Give the text between each mark and the one before it."""
+    parts = MARK.split(text)
+    return dict(zip(map(int, parts[1::2]), parts[::2], strict=False))
+
+
+def _is_in(piece: str, text: str) -> bool:
+    """Tell whether a text has all lines of a piece in their order, as they are or as JSON."""
+    lines = list(filter(None, map(str.strip, _BREAK.split(piece))))
+
+    def has(parts: Iterable[str]) -> bool:
+        start = 0
+        return all((start := text.find(part, start)) >= 0 for part in parts)
+
+    escaped = ((json.dumps(x, ensure_ascii=only)[1:-1] for x in lines) for only in (False, True))
+    return has(lines) or any(map(has, escaped))

@@ -52,8 +52,10 @@ def _traced(
     replies = [trace.reply(i) for i in wanted]
     spans, holes = [(reply.start, reply.end) for reply in replies], list[Span]()
     for i in muted or ():
-        is_reply = i and messages[i]["role"] == "assistant"
-        holes.append(trace.reply(i)[:3:2] if is_reply else trace.prompt(i))
+        if i and messages[i]["role"] == "assistant":
+            holes.append(((reply := trace.reply(i)).start, reply.end))
+        else:
+            holes.append(trace.prompt(i))
     if replies and not replies[-1].stops and template.stops:
         row.adjustments.add(STOPPED)
         *earlier, last = replies

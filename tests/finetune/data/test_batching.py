@@ -5,7 +5,7 @@ import pytest
 
 pytest.importorskip("mlx_lm.cli_ui")
 
-from mlx_nn_utils.finetune.data.batching import with_fewest_widths
+from mlx_nn_utils.finetune.data import with_fewest_widths
 
 
 def mixed(count):
