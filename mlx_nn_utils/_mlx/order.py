@@ -76,15 +76,19 @@ def exclusive_barrier(arrays: Iterable[mx.array]) -> mx.array:
     return wait_for_rest([mx.array(0.0), *_idle(count), *map(stop_gradient, arrays)])[0]
 
 
-def overflowing_barrier(arrays: Arrays) -> mx.array:
+def overflowing_barrier(arrays: Arrays, is_late: bool) -> mx.array:
     """Make a barrier on a CPU stream, which MLX cannot queue until ``arrays`` have their values.
 
-    The stream first waits for them, and then gets more idle operations than its queue takes. All
-    but the first few inputs of a node are evaluated with nothing else between them.
+    The stream first waits for them, and then gets more idle operations than its queue takes. Side
+    by side, these are evaluated with nothing else between them, but as early as can be. With
+    ``is_late`` they form a chain, which MLX evaluates shortly before the barrier's use.
     """
     arrived = mx.depends([mx.array(0.0)], arrays)
-    idle = [mx.depends(arrived, [])[0] for _ in range(_CPU_QUEUE + _CPU_GAP)]
-    return mx.depends([mx.array(0.0)], idle)[0]
+    idle = list(arrived)
+    for _ in range(_CPU_QUEUE + _CPU_GAP):
+        idle += mx.depends(idle[-1:] if is_late else arrived, [])
+    last: mx.array = mx.depends([mx.array(0.0)], idle[-1:] if is_late else idle)[0]
+    return last
 
 
 def gradient_barrier(gradients: Arrays, outputs: Arrays, more_follow: bool) -> mx.array:

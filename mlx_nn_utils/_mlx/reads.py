@@ -28,12 +28,16 @@ def on_read_stream() -> AbstractContextManager[Any]:
 
 
 @float64_safe
-def finished(reads: Arrays) -> Arrays:
-    """Give ``reads``, such that no use of one is queued before all have their values."""
+def finished(reads: Arrays, is_late: bool = False) -> Arrays:
+    """Give ``reads``, such that no use of one is queued before all have their values.
+
+    They are read as early as the graph allows, or with ``is_late`` shortly before their first use.
+    """
     if not reads:
         return []
-    with _on_own_stream("wait"):  # Behind the reads, it would also wait for those that are ahead.
-        wait_for = overflowing_barrier(reads)
+    # On a shared stream, a barrier would also wait for the reads that others have started since.
+    with _on_own_stream("late" if is_late else "early"):
+        wait_for = overflowing_barrier(reads, is_late)
     # The first input chooses the stream, and a constant chooses the default.
     return list(mx.depends([mx.array(0.0), *reads], [wait_for])[1:])
 

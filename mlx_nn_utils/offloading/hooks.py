@@ -72,8 +72,7 @@ class ModelHook(ReadHook):
             _require_eager([args, kwargs])
             if self.held.files not in (watched.get() or ()):  # A step has done it.
                 settle(model)
-        # These too are resting, so a layer that is called still makes a read of its own.
-        with reading(outside_blocks(model), _resting_apart):
+        with reading(outside_blocks(model), reader.get(), as_resting=True):
             outer = _around_model.set(innermost.get())
             try:
                 return call(*args, **kwargs)
@@ -85,11 +84,6 @@ def with_weights(call: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a module's method, with a read of its weights."""
     with reading(on_disk(call.__self__), reader.get(), [args, kwargs]):
         return call(*args, **kwargs)
-
-
-def _resting_apart(sources: list[WeightOnDisk]) -> list[mx.array]:
-    """Give resting weights that are ready for use. One that is not used is never read."""
-    return [source.resting(*reader.get()([source])) for source in sources]
 
 
 def _require_eager(arguments: Any) -> None:

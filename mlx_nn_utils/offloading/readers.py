@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .._mlx.reads import finished
 from ..precision import eval_arrays
 from ..state.boundary import Opaque
 from .weights import WeightOnDisk, read_each
@@ -50,7 +49,7 @@ class Reader(Opaque):
         weights = [known[key] for key in keys]
         if self._note:
             self._note(ReadAhead(weights))
-        return finished(weights)
+        return weights
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

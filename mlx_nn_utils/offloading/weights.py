@@ -120,8 +120,8 @@ def bytes_on_disk(module: nn.Module) -> int:
 
 
 def read_each(sources: list[WeightOnDisk]) -> list[mx.array]:
-    """Give new lazy reads that are ready for use."""
-    return finished([source.read() for source in sources])
+    """Give new lazy reads."""
+    return [source.read() for source in sources]
 
 
 @contextmanager
@@ -129,16 +129,24 @@ def reading(
     weights: list[tuple[Slot, WeightOnDisk]],
     read: Callable[[list[WeightOnDisk]], list[mx.array]] = read_each,
     inputs: Any = (),
+    as_resting: bool = False,
 ) -> Iterator[None]:
-    """Give these slots new reads until the block ends. They come after the first of ``inputs``."""
+    """Give these slots new reads until the block ends. They come after the first of ``inputs``.
+
+    With ``as_resting``, a layer that is called meanwhile still makes a read of its own.
+    """
     if weights and is_compiling.get():
         raise NeedsEager
     for files in {source.files for _, source in weights}:
         files.require_unchanged()
     sources = list(dict.fromkeys(source for _, source in weights))
     arrays = read(sources) if sources else []
-    for x in [x for x in trees.leaves(inputs) if isinstance(x, mx.array)][:1]:
-        arrays = sources_after(arrays, x)
+    if given := [x for x in trees.leaves(inputs) if isinstance(x, mx.array)]:
+        arrays = sources_after(finished(arrays), given[0])
+    else:  # Apart, so that one that is not used is never read.
+        arrays = [finished([x], is_late=True)[0] for x in arrays]
+    if as_resting:
+        arrays = [source.resting(x) for source, x in zip(sources, arrays, strict=True)]
     reads = dict(zip(sources, arrays, strict=True))
     swaps = [(slot, slot.get(), reads[source], node_id(reads[source])) for slot, source in weights]
     token = is_reading.set(bool(weights) or is_reading.get())

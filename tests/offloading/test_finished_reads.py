@@ -20,13 +20,23 @@ from mlx_nn_utils.offloading.weights import as_float32
 ROWS = 2**15
 
 
-def test_queueing_waits_for_a_long_read(tmp_path):
+class Lookup(nn.Module):
+    def __init__(self, is_called):
+        super().__init__()
+        self.is_called, self.table = is_called, nn.Embedding(ROWS, 1024)
+
+    def __call__(self, x):
+        return self.table(x) if self.is_called else self.table.weight[x]
+
+
+@pytest.mark.parametrize("is_called", [True, False])
+def test_queueing_waits_for_a_long_read(is_called, tmp_path):
     size, file = 4 * 1024 * ROWS, tmp_path / "model.safetensors"
     entry = {"dtype": "F32", "shape": [ROWS, 1024], "data_offsets": [0, size]}
-    header = json.dumps({"layers.0.weight": entry}).encode()
+    header = json.dumps({"table.weight": entry}).encode()
     file.write_bytes(struct.pack("<Q", len(header)) + header)
     os.truncate(file, 8 + len(header) + size)
-    model = nn.Sequential(nn.Embedding(ROWS, 1024)).load_weights(str(file)).freeze()
+    model = Lookup(is_called).load_weights(str(file)).freeze()
     last_row = offload_inplace(model, file)(mx.array([ROWS - 1]))
     with file.open("r+b", buffering=0) as opened:
         opened.seek(-4, os.SEEK_END)
@@ -37,16 +47,20 @@ def test_queueing_waits_for_a_long_read(tmp_path):
 
 def early_users(arrays):
     """Name the operations that use a read, other than behind a queue full of idle ones."""
-    graph, inputs = io.StringIO(), defaultdict(list)
+    graph, inputs, idle = io.StringIO(), defaultdict(list), defaultdict(set)
     mx.export_to_dot(graph, arrays)
     names = dict(re.findall(r'(\d+) \[label ="(\w+)', graph.getvalue()))
     for source, target in re.findall(r"(\S+) -> (\S+)", graph.getvalue()):
         inputs[target].append(source)
     early = {node for node, name in names.items() if name == "Load"}
     for node, sources in inputs.items():  # Each comes after its inputs.
-        makers = [m for x in sources for m in inputs.get(x, ()) if names.get(m) == "Depends"]
-        waits = names.get(node) == "Depends" and any(len(inputs[m]) > 130 for m in makers)
-        if not (waits or early.isdisjoint(sources)):
+        if early.isdisjoint(sources):
+            continue
+        before = idle[node] = set().union(*(idle[x] for x in sources if x in early))
+        if names.get(node) == "Depends":
+            before.add(node)
+        # What joins the reads to the barrier has a few inputs. The barrier has two, or many.
+        if not (node in before and len(before) > 130 and 2 < len(sources) < 130):
             early.add(node)
     return {names[node] for node in early & names.keys()}
 
@@ -54,6 +68,7 @@ def early_users(arrays):
 @pytest.fixture
 def early(monkeypatch):
     """Collect those of all evaluations, but for the casts and stacks of the stream for reads."""
+    pytest.importorskip("mlx_lm")
     found = set()
 
     def spying(evaluate):

@@ -434,6 +434,16 @@ def test_generating_with_a_cache_takes_a_fraction_of_the_weights(kind, tmp_path)
         assert peak < os.path.getsize(file) / 3
 
 
+def test_a_tied_head_is_read_after_the_blocks_and_once_for_all_micro_batches(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 4096}
+    tiny(**sizes, num_hidden_layers=3).save_weights(f"{tmp_path}/model.safetensors")
+    model = offload_inplace(tiny(**sizes, num_hidden_layers=3).freeze(), tmp_path)
+    peak = total_peak(lambda: mx.eval(model(mx.array([[1, 2]]))))[1]
+    assert peak < bytes_on_disk(model.model.embed_tokens) + bytes_on_disk(model.layers[0]) / 2
+    step = make_train_step(with_lora(model), default_loss, SGD(0.1), micro_batches=4)
+    assert total_peak(lambda: step(*(mx.repeat(x, 2, 0) for x in padded_batch(5))))[1] < 2 * peak
+
+
 def test_a_model_is_freed_after_its_steps(tmp_path):
     tiny().save_weights(f"{tmp_path}/model.safetensors")
     model = lm.stream_inplace(offload_inplace(with_lora(tiny()), tmp_path), chunk_size=6)
