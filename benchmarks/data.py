@@ -16,11 +16,8 @@ import numpy as np
 from mlx_lm import lora
 
 from mlx_nn_utils.commands.cli import main
-from mlx_nn_utils.finetune.data import files
-from mlx_nn_utils.finetune.models import load_its_tokenizer
-from mlx_nn_utils.finetune.objectives.mlx_lm_batches import MlxLmBatches
-from mlx_nn_utils.finetune.objectives.sft import Supervised
-from mlx_nn_utils.finetune.options import parse
+from mlx_nn_utils.finetune import Config, trainer
+from mlx_nn_utils.finetune.objectives import Key
 
 from .language_models import save_random_llama
 from .measure import Figure
@@ -35,9 +32,9 @@ def run(rounds: int) -> Iterator[Figure]:
         _write_chats(Path(folder, "train.jsonl"))
         flags = ["--model", folder, "--data", folder, "--adapter-path", f"{folder}/adapters"]
         flags += f"--train --num-layers 4 --batch-size {_BATCH} --iters {_ROWS // _BATCH}".split()
-        ours, theirs = (_padding(kind, flags) for kind in (Supervised, MlxLmBatches))
+        ours, theirs = (_padding(folder, mlx_lm_batches) for mlx_lm_batches in (False, True))
         yield Figure("Padding", "%", [ours], "mlx-lm", [theirs], 15 / theirs)
-        contenders = partial(main, ["lora", *flags]), partial(_theirs, flags)
+        contenders = partial(main, ["lora", *flags, "--overwrite"]), partial(_theirs, flags)
         # The first round compiles the kernels.
         _, *times = [[_seconds(each) for each in contenders] for _ in range(1 + rounds)]
         own, peer = map(list, zip(*times, strict=True))
@@ -53,11 +50,11 @@ def _write_chats(file: Path) -> None:
             print(json.dumps({"messages": messages}), file=out)
 
 
-def _padding(kind: Any, flags: list[str]) -> float:
-    options = parse(flags)
-    objective = kind(files.find(options), load_its_tokenizer(options), options)
-    batches = zip(range(options.iters), objective.batches(), strict=False)
-    positions = sum(objective.collate("train", [batch])[0].size for _, batch in batches)
+def _padding(folder: str, mlx_lm_batches: bool) -> float:
+    config = Config(model=folder, data=folder, batch_size=_BATCH, iters=_ROWS // _BATCH)
+    objective = trainer.prepare(config.replace(mlx_lm_batches=mlx_lm_batches), {}).objective
+    batches = (objective.batch(None, rows, Key("train", 0)) for rows in objective.updates())
+    positions = sum(batch[0].size for batch in batches)
     return float(100 * (1 - objective.sets["train"].given.sum() / positions))
 
 

@@ -1,11 +1,14 @@
 import functools
 import gc
+import json
 import os
+import shutil
 
 import mlx.core as mx
 import pytest
+from finetuning import SIZES, write_data
 from kernels import fuse, private_kernels
-from scripts import SMOL_LM
+from scripts import ROOT, SMOL_LM
 
 from mlx_nn_utils import make_train_step
 
@@ -83,3 +86,33 @@ def two_blocks(smol_lm, tmp_path_factory):
 @pytest.fixture(params=[True, False], ids=["compiled", "eager"])
 def make(request):
     return functools.partial(make_train_step, compile=request.param)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Give a function that gives the folder of a small random Llama."""
+    pytest.importorskip("mlx_lm.cli_ui")
+    from mlx_lm import utils
+    from mlx_lm.models import llama
+
+    @functools.cache
+    def folder_of(dtype="float32", seed=0):
+        folder = tmp_path_factory.mktemp("small")
+        shutil.copytree(ROOT / "tests/stored/tiny-model", folder, dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text()) | SIZES
+        mx.random.seed(seed)
+        model = llama.Model(llama.ModelArgs.from_dict(config))
+        model.set_dtype(getattr(mx, dtype))
+        utils.save_model(folder, model)
+        utils.save_config(config, folder / "config.json")
+        return str(folder)
+
+    return folder_of
+
+
+@pytest.fixture
+def flags(small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_data()
+    text = "--data . --train --batch-size 2 --num-layers 2 --iters 5 --steps-per-eval 2"
+    return ["--model", small(), *text.split(), "--val-batches", "1", "--learning-rate", "1e-3"]

@@ -1,6 +1,8 @@
 """Data, options and calls that the tests of the lora command share."""
 
 import json
+import re
+from pathlib import Path
 
 import mlx.core as mx
 from scripts import ROOT
@@ -8,6 +10,8 @@ from scripts import ROOT
 from mlx_nn_utils.commands.cli import main
 
 WORDS = (ROOT / "LICENSE").read_text().split()
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+SIZES |= {"num_key_value_heads": 2, "num_hidden_layers": 3, "head_dim": 16}
 
 
 def row(kind, i):
@@ -29,8 +33,26 @@ def write_data(kind="text"):
             file.writelines(json.dumps(row(kind, i), ensure_ascii=False) + "\n" for i in numbers)
 
 
+def write(split, rows):
+    Path(f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def metrics(folder="adapters"):
+    return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+
+
+def losses_of_tests(capsys):
+    return list(map(float, re.findall(r"Test loss ([\d.]+)", capsys.readouterr().out)))
+
+
+def contents(folder="adapters"):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def ours(*flags, folder="adapters"):
-    assert main(["lora", *flags, "--adapter-path", folder]) == 0
+    again = [] if "--resume" in flags else ["--overwrite"]
+    assert main(["lora", *flags, *again, "--adapter-path", folder]) == 0
     return adapters(folder)
 
 

@@ -1,15 +1,18 @@
 """What earlier releases stored opens whole, and goes on as those releases went on.
 
 ``run-1-whole`` and ``adapters-1`` were written by the release bf0ccd9, and so were the files of
-what comes next. ``tiny-model`` is the random Llama that the adapters belong to.
+what comes next. ``dpo-1``, ``float16-1`` and ``weighted-1`` are from 5b09dfc.
+``tiny-model`` is the random Llama that the adapters belong to.
 """
 
 import json
 import platform
 import shutil
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from finetuning import contents, metrics, ours, refusal, write
 from mlx.optimizers import Adam
 from ranks import on_ranks
 from scripts import ROOT, run
@@ -71,3 +74,45 @@ def test_an_adapter_folder_resumes_to_the_same_bits(tmp_path, monkeypatch):
     run("-m", "mlx_nn_utils", "lora", *flags, cwd=tmp_path)
     ours, expected = (mx.load(f"{name}.safetensors") for name in ("adapters/adapters", "next"))
     assert_close(ours, expected, 0 if IS_LIKE_THE_WRITER else 0.1)
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Give a function that copies a stored run here, and gives the flags that resume it."""
+    pytest.importorskip("mlx_nn_utils.finetune")
+    monkeypatch.chdir(tmp_path)
+
+    def flags_of(name):
+        shutil.copytree(STORED / name, tmp_path, dirs_exist_ok=True)
+        weights = shutil.copytree(STORED / "tiny-model", tmp_path / "model") / "model.safetensors"
+        if "float16" in name:
+            source = mx.load(str(STORED / "tiny-model/model.safetensors"))
+            mx.save_safetensors(str(weights), {k: x.astype(mx.float16) for k, x in source.items()})
+        return ["--model", "model", "-c", "options.yaml", "--resume", "--iters", "8"]
+
+    return flags_of
+
+
+@pytest.mark.parametrize("name", ["dpo-1", "float16-1"])
+def test_a_run_of_format_1_opens_and_goes_on_as_it_did(name, stored):
+    from mlx_nn_utils.finetune import Run
+
+    flags, lines = stored(name), metrics()
+    opened = Run.open("adapters", model="model")
+    assert opened.metrics == lines
+    assert opened.evaluate(samples=0)["tuned"]["loss"] < lines[0]["val_loss"]
+    assert_close(ours(*flags), mx.load("next.safetensors"), 2e-3)
+    assert metrics()[: len(lines)] == lines
+    assert ("best/adapters.safetensors" in contents()) == (name == "dpo-1")
+
+
+def test_a_run_of_format_1_resumes_on_other_tokens_only_of_adjusted_rows(stored, capsys):
+    flags, text = stored("weighted-1"), Path("data/train.jsonl").read_text()
+    shutil.copytree("data", "other")
+    for split in ("train", "valid"):
+        write(f"other/{split}", [{"text": "Other rows."}] * 2)
+    assert "--data has other tokens" in refusal(capsys, *flags, "--data", "other")
+    ours(*flags)
+    assert "Some rows give other tokens" in capsys.readouterr().out
+    Path("data/train.jsonl").write_text(text.replace("again", "once more"))
+    assert "--data has other tokens" in refusal(capsys, *flags)

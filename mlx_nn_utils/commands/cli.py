@@ -1,17 +1,24 @@
 """Choosing a command."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 from . import check
 
+_FINE_TUNING = {
+    "lora": ("lora", "fine-tune as mlx_lm.lora does, within a memory budget"),
+    "eval": ("evaluate", "did it learn? Set the base model beside the tuned one"),
+}
+"""The commands that need the lora extra, each with its module, which is imported when it runs."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give the exit status."""
     words = sys.argv[1:] if argv is None else list(argv)
-    if words[:1] == ["lora"]:
-        return _lora(words[1:])
+    if words and words[0] in _FINE_TUNING:
+        return _fine_tuning(words[0], words[1:])
     parser = argparse.ArgumentParser(prog="mlx-nn-utils")
     commands = parser.add_subparsers(dest="command", required=True)
     checking = commands.add_parser(
@@ -25,18 +32,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         action=argparse.BooleanOptionalAction,
         help="also check under mx.compile; by default on a GPU only, since a CPU takes minutes",
     )
-    commands.add_parser("lora", help="fine-tune as mlx_lm.lora does, within a memory budget")
+    for name, (_, summary) in _FINE_TUNING.items():
+        commands.add_parser(name, help=summary)
     return check.run(parser.parse_args(words).compile)
 
 
-def _lora(words: list[str]) -> int:
+def _fine_tuning(name: str, words: list[str]) -> int:
     try:
-        from ..finetune.main import run
+        command = importlib.import_module(f"{__package__}.{_FINE_TUNING[name][0]}")
+        from .console import run_command
     except ImportError as error:
         print(
-            f"mlx-nn-utils lora needs mlx-lm 0.32, which needs Python 3.11 or later ({error}). "
-            "Run: pip install -U mlx-lm tqdm",
+            f"mlx-nn-utils {name} needs the lora extra, with mlx-lm 0.32 and so Python 3.11 or "
+            f'later ({error}). In a clone, run: pip install -U mlx-lm ".[lora]"',
             file=sys.stderr,
         )
         return 2
-    return run(words)
+    return run_command(name, command.run, words)

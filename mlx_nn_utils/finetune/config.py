@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from ..state.boundary import Opaque
 from .errors import Error
 from .option_types import (
     AnyCase,
@@ -40,7 +41,9 @@ class InvalidOption(Error):
         self.name, self.fault = name, fault
 
 
-class _Frozen(BaseModel):
+class _Frozen(BaseModel, Opaque):
+    """It never changes, so a loss that reads it need not have it searched."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
@@ -62,7 +65,7 @@ class LoraParameters(_Frozen):
     """The rank of each adapter."""
     scale: Scale = 20.0
     """What an adapter's output is multiplied by."""
-    alpha: Scale | None = Field(None, exclude=True)
+    alpha: Scale | None = Field(default=None, exclude=True)
     """In place of `scale`, as in PEFT: the scale times the rank."""
     dropout: Share = 0.0
     """The dropout before each adapter. Preference tuning runs without it."""
@@ -128,7 +131,7 @@ class Config(_Frozen):
     """Train adapters, or the model's own weights."""
     num_layers: Whole = 16
     """The last blocks to train; -1 for all."""
-    rank: Count | None = Field(None, exclude=True)
+    rank: Count | None = Field(default=None, exclude=True)
     """The rank of the adapters: short for `rank` in `lora_parameters`."""
     train_embeddings: Switch = False
     """Train the embedding and the head too. `full` adds the last norm and all blocks."""
@@ -223,6 +226,9 @@ class Config(_Frozen):
         train_on = "last" if self.mask_prompt else self.train_on
         self._settle(train_on=train_on, mask_prompt=train_on == "last")
         self._settle(iters=self.iters or (None if self.epochs else 1000))
+        self._settle(optimizer_config={k: x for k, x in self.optimizer_config.items() if x})
+        if self.fine_tune_type == "full":
+            self._settle(lora_parameters=LoraParameters())
         is_whole = self.train_embeddings and self.fine_tune_type == "full"
         if is_whole and "num_layers" not in self.model_fields_set:
             self._settle(num_layers=-1)
@@ -291,7 +297,7 @@ def _first_fault(error: ValidationError) -> Error:
     name, *keys = (str(key) for key in fault["loc"] if key != "[key]")
     inner = "".join(f".{key}" for key in keys)
     if fault["type"] == "extra_forbidden":
-        owner = {"lora_parameters": LoraParameters, "lr_schedule": LearningRateSchedule}
+        owner: Any = {"lora_parameters": LoraParameters, "lr_schedule": LearningRateSchedule}
         known = list((owner[name] if keys else Config).model_fields)
         near = difflib.get_close_matches([name, *keys][-1], known, 1) or known[:5]
         return InvalidOption(name, f"{inner} is no option. Did you mean {' or '.join(near)}?")

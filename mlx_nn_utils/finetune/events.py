@@ -56,7 +56,7 @@ class Measured(Event):
 
     Attributes:
         iteration: The batches that came before it.
-        metrics: The line, by the names that it has in the file.
+        metrics: The figures, by the names that they have in the file.
     """
 
     iteration: int
@@ -98,6 +98,16 @@ _callbacks: ContextVar[tuple[Callback, ...]] = ContextVar("callbacks", default=(
 def listening(callbacks: Iterable[Callback]) -> Iterator[None]:
     """Call ``callbacks`` with each event that this thread emits in the block."""
     token = _callbacks.set((*callbacks, *_callbacks.get()))
+    try:
+        yield
+    finally:
+        _callbacks.reset(token)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Emit nothing in the block."""
+    token = _callbacks.set(())
     try:
         yield
     finally:

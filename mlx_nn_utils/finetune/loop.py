@@ -1,166 +1,152 @@
-"""The training loop."""
+"""The training loop. It knows no objective by name.
+
+Note [The last update]
+Batches that are left after the last whole accumulation make a smaller update. A longer run would
+not make that one, so the checkpoint is saved before it and only the adapters after it. A run that
+is resumed, with more iterations or not, then ends on the bits of one that never stopped.
+"""
 
 import math
-import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial, reduce
-from operator import add
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.optimizers import Optimizer
 
 from .._mlx.limits import short_of_the_limit
-from ..lm.losses import NextTokenLoss
-from ..training.evaluation import EvalResult, make_eval_step
-from ..training.step import TrainStep
+from . import adapters
+from .config import Config
+from .data import Indices
 from .errors import Error
-from .models import trained_checksum
-from .objectives.base import Objective
-from .options import Options
-from .outputs import Outputs, Progress
+from .events import Saved, Working, emit, note
+from .fit import Training
+from .objectives import Key, Objective
 from .ranks import on_any_rank
 from .reports import Reports
-
-
-@short_of_the_limit()
-def evaluate(
-    model: Any, head: NextTokenLoss, objective: Objective, split: str, count: int
-) -> EvalResult:
-    """Give the means over so many batches, or over all for -1."""
-    step = make_eval_step(model, partial(objective.loss, head), compile=False)
-    results = (step(*objective.collate(split, [each])) for each in objective.held_out(split, count))
-    return reduce(add, results)
+from .run import RunWriter, TrainState, files
+from .runtime import stop_requests
 
 
 @dataclass
 class Loop:
-    """One run.
+    """One run, from where its ``state`` stands."""
 
-    Attributes:
-        progress: Of its keys, ``iteration`` is that of the last update, and ``saved_at`` the one
-            that the last save came after. They differ within an accumulation.
-    """
-
-    model: Any
-    optimizer: Optimizer
-    step: TrainStep
-    head: NextTokenLoss
+    config: Config
     objective: Objective
-    options: Options
-    progress: Progress
+    state: TrainState
+    training: Training
+    writer: RunWriter
 
-    def run(self, outputs: Outputs) -> bool:
-        """Train, and save. Tell whether the run came to its end."""
-        options, progress = self.options, self.progress
-        self._outputs, self._ways = outputs, list[Any]()
-        self._reports = Reports(options, progress["iteration"], progress["tokens"], outputs.record)
-        with closing(self._reports), _stop_requests() as requests:
-            outputs.begin(progress["saved_at"])
-            if progress["iteration"]:  # The last run may have died before it wrote its adapters.
-                self._save(progress["saved_at"], is_early=progress.get("is_early", False))
-            return self._train(requests)
+    def run(self) -> None:
+        """Train to the end, or until the patience runs out or a signal comes, and save."""
+        config, state, last = self.config, self.state, self.objective.iterations
+        updates = islice(self.objective.updates(), state.updates, None)
+        self._begin()
+        with stop_requests() as requests:
+            while state.iteration < last and not self._is_out_of_patience:
+                iteration = state.iteration + 1
+                is_whole = not iteration % config.grad_accumulation_steps
+                if iteration == last and not is_whole:  # See Note [The last update].
+                    self._save_checkpoint()
+                if iteration == last or is_whole:
+                    self._update(iteration, next(updates))
+                state.iteration = iteration
+                if iteration == last or not iteration % config.steps_per_report:
+                    self._reports.trained(iteration)
+                if iteration == last or not iteration % config.steps_per_eval:
+                    self._validate()
+                is_final = iteration == last or self._is_out_of_patience
+                must_stop = not is_final and state.updates and on_any_rank(bool(requests))
+                if is_final or must_stop or not iteration % config.save_every:
+                    self._save(is_final, with_checkpoint=is_whole or iteration < last)
+                if must_stop:
+                    note("Stopped. Add --resume to the same command to go on.")
+                    raise KeyboardInterrupt
+        if state.iteration < last:
+            note(f"Stopping early: no lower val loss in {config.patience} tries.")
 
-    def _train(self, requests: list[int]) -> bool:
-        options, pending = self.options, list[Any]()
-        done, seen = self.progress["iteration"], self.progress["saved_at"]
-        for iteration, batch in zip(
-            range(1, options.iters + 1), self.objective.batches(), strict=False
-        ):
-            is_due = iteration in (1, options.iters) or not iteration % options.steps_per_eval
-            # To be a candidate for the best, the last update must come before its validation.
-            validates_after = options.keep_best and iteration == options.iters
-            if is_due and (iteration == 1 or not validates_after):
-                self._validate(iteration, is_replay=iteration <= seen)
-            if iteration <= done:
-                continue
-            if self.progress.get("misses", 0) >= (options.patience or math.inf):
-                self._reports.say(f"Stopping early: no lower val loss in {options.patience} tries.")
-                self._report(iteration - 1)
-                self._save(iteration, is_early=True)
-                return True
-            pending.append(batch)
-            if len(pending) == options.grad_accumulation_steps:
-                self._update(iteration, pending)
-                pending = []
-            must_stop = iteration < options.iters and on_any_rank(bool(requests))
-            is_last = must_stop or iteration == options.iters
-            if is_last or not iteration % options.steps_per_report:
-                self._report(iteration)
-            if validates_after:
-                self._validate(iteration, is_replay=False, is_final=True)
-            if is_last or not iteration % options.save_every:
-                self._save(iteration)
-            if must_stop:
-                self._reports.say("Stopped. Add --resume to the same command to go on.")
-                return False
-        return True
+    def _begin(self) -> None:
+        config, state, start = self.config, self.state, self.config.resume_adapter_file
+        self._reports = Reports(self.training, self.objective, state)
+        self._loaded = list(adapters.read_trained(Path(start))) if start else []
+        self._options = adapters.options_to_save(self.training.model, config)
+        self._options |= {"date": str(state.date)}
+        self.writer.begin(state.iteration)
+        if state.updates:  # The last run may have died before it wrote its adapters.
+            note(f"Going on after iteration {state.iteration} of {self.objective.iterations}.")
+            self._save(is_final=False, with_checkpoint=False)
+        elif state.iteration < 0:
+            state.iteration = 0
+            self._validate()
+        emit(Working("Compiling the first step"))
 
-    def _validate(self, iteration: int, is_replay: bool, is_final: bool = False) -> None:
-        count, progress = self.options.val_batches, self.progress
-        if not (len(self.objective.sets["valid"]) and count):
-            return
-        if is_replay:  # mlx-lm shuffles with the generator that also orders the training data.
-            next(self.objective.held_out("valid", count))
-            return
-        began = time.perf_counter()
-        result = evaluate(self.model, self.head, self.objective, "valid", count)
-        done = iteration if is_final else iteration - 1
-        self._reports.validated(iteration, done, result, time.perf_counter() - began)
-        if float(result.loss) < progress.get("best_loss", math.inf):
-            progress |= {"best_loss": float(result.loss), "misses": 0}
-            if self.options.keep_best:
-                self._outputs.keep_best(self.model)
-                self._reports.say(f"The best so far: the weights of iteration {done}.")
-        elif progress.get("validated") != progress["iteration"]:  # The same weights miss only once.
-            progress["misses"] = progress.get("misses", 0) + 1
-        progress["validated"] = progress["iteration"]
-
-    def _update(self, iteration: int, batches: list[Any]) -> None:
-        began = time.perf_counter()
-        result = self.step(*self.objective.collate("train", batches))
-        if mx.get_cache_memory() > self.options.clear_cache_threshold > 0:
+    def _update(self, iteration: int, rows: Indices) -> None:
+        began, key = time.perf_counter(), Key("train", self.state.updates)
+        result = self.training.step(*self.objective.batch(self.training.model, rows, key))
+        if mx.get_cache_memory() > self.config.clear_cache_threshold > 0:
             mx.clear_cache()
-        tokens = self.objective.tokens_in(result)
-        self._reports.note(iteration, result, tokens, time.perf_counter() - began)
-        self.progress |= {"iteration": iteration, "tokens": self._reports.tokens}
-        if self.step.plan and self.step.plan.ways not in self._ways:
-            self._ways.append(self.step.plan.ways)
-            self._reports.say(str(self.step.plan))
+        self.state.updates += 1
+        self._reports.updated(iteration, result, time.perf_counter() - began)
 
-    def _report(self, iteration: int) -> None:
-        self._reports.trained(iteration, float(self.optimizer.learning_rate))
+    def _validate(self) -> None:
+        state, began = self.state, time.perf_counter()
+        if state.validated == state.updates or not self.objective.held_out("valid"):
+            return
+        means = self.objective.measure(self.training.model, self.training.loss, "valid")
+        self._reports.validated(state.iteration, means, time.perf_counter() - began)
+        if not math.isfinite(means["loss"]):
+            raise _diverged(means["loss"], state)
+        state.validated, state.misses = state.updates, state.misses + 1
+        if state.best_loss is None or means["loss"] < state.best_loss:
+            state.best_loss, state.misses = means["loss"], 0
+            if self.config.keep_best:
+                self.writer.save_best(self._weights, self._options)
+                emit(Saved(self._trained, self.writer.folder / files.BEST, is_best=True))
 
     @short_of_the_limit()
-    def _save(self, iteration: int, is_early: bool = False) -> None:
-        options, progress = self.options, self.progress
-        is_final = iteration == options.iters or is_early
-        if is_final and progress.get("untrained") == trained_checksum(self.model):
+    def _save(self, is_final: bool, with_checkpoint: bool) -> None:
+        state, iteration = self.state, self.state.iteration
+        if is_final and state.untrained == adapters.trained_checksum(self.training.model):
             raise Error(
                 "No update changed a weight, so the result is not saved. Check the learning rate, "
-                "and any skipped updates above. 16-bit weights may need --master-weights."
+                "and any skipped updates above."
             )
-        progress |= {"saved_at": iteration, "is_early": is_early}
-        number = None if is_early or iteration % options.save_every else iteration
-        self._outputs.save(self.step, self.model, progress, number)
-        done = progress["iteration"]
-        self._reports.say(f"Saved the weights of iteration {done} to {options.adapter_path}.")
+        if is_final or iteration % self.config.save_every:  # The run ends here.
+            self._reports.trained(iteration)
+        if with_checkpoint:
+            self._save_checkpoint()
+        number = None if iteration % self.config.save_every else iteration
+        self.writer.save_adapters(self._weights, self._options, number)
+        emit(Saved(self._trained, self.writer.folder))
+
+    @short_of_the_limit()
+    def _save_checkpoint(self) -> None:
+        self.writer.save_checkpoint(self.training.step, self.state)
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return self.state.misses >= (self.config.patience or math.inf)
+
+    @property
+    def _trained(self) -> int:
+        """The batches that the weights have learnt from."""
+        return min(self.state.updates * self.config.grad_accumulation_steps, self.state.iteration)
+
+    @property
+    def _weights(self) -> dict[str, Any]:
+        return adapters.weights_to_save(self.training.model, self._loaded)
 
 
-@contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Note a first Ctrl-C or request to terminate. A second one acts."""
-    requests: list[int] = []
-
-    def note(number: int, _: Any) -> None:
-        if requests:
-            raise KeyboardInterrupt
-        requests.append(number)
-
-    with ExitStack() as undo:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            undo.callback(signal.signal, number, signal.signal(number, note))
-        yield requests
+def _diverged(loss: float, state: TrainState) -> Error:
+    if not state.updates:
+        return Error(
+            f"The val loss is {loss} before any training. The weights are damaged, or overflow in "
+            "float16. Get them again, or pass --dtype float32."
+        )
+    return Error(
+        f"The val loss is {loss} after iteration {state.iteration}, so these weights are not "
+        "saved; any earlier save stays. Start again with a lower --learning-rate, or with "
+        "--max-grad-norm 1."
+    )

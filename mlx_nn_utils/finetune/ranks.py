@@ -1,8 +1,29 @@
-"""Having all ranks choose alike. Every rank must make the same calls."""
+"""Having all ranks act alike. Every rank must make the same calls."""
+
+import datetime
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ..distributed.agreement import gather
+from ..distributed.replicas import Replicas
+from .errors import Error
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+
+
+def rank_count() -> int:
+    """Count the ranks."""
+    return mx.distributed.init().size()
+
+
+def is_first_rank() -> bool:
+    """Tell whether this is the rank that writes."""
+    return mx.distributed.init().rank() == 0
 
 
 def most_of_ranks(number: int) -> int:
@@ -14,3 +35,28 @@ def most_of_ranks(number: int) -> int:
 def on_any_rank(holds: bool) -> bool:
     """Tell whether any rank has passed true."""
     return bool(most_of_ranks(int(holds)))
+
+
+def on_first_rank(fn: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Make ``fn`` run on the first rank. All get its result, as JSON holds it, or its error."""
+
+    @wraps(fn)
+    def shared(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        replicas, own, refusal = Replicas(nn.Module(), None, "[finetune]"), None, None
+        with replicas.sync("save"):
+            try:
+                own = fn(*args, **kwargs) if is_first_rank() else None
+            except Error as error:
+                refusal = str(error)
+        result: _Result
+        result, refusal = replicas.gathered([own, refusal])[0]
+        if refusal:
+            raise Error(refusal)
+        return result
+
+    return shared
+
+
+def today() -> datetime.date:
+    """Give the first rank's date."""
+    return datetime.date.fromordinal(on_first_rank(lambda: datetime.date.today().toordinal())())

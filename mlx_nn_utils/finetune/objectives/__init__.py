@@ -1,4 +1,27 @@
 """What a run trains for. Each objective has its rows, its batches and its loss.
 
-The loop and the budget know only :class:`base.Objective`.
+The loop and the budget know only :class:`Objective`.
 """
+
+import datetime
+
+from .. import pretrained
+from ..config import Config
+from ..data import Sources
+from ..events import Working, emit
+from .base import Key, Objective
+from .dpo import Preferences
+from .mlx_lm_batches import MlxLmBatches
+from .sft import Supervised
+
+__all__ = ["Key", "Objective", "make_objective"]
+
+_BY_MODE: dict[str, type[Objective]] = {"sft": Supervised, "dpo": Preferences}
+
+
+def make_objective(config: Config, sources: Sources, date: datetime.date) -> Objective:
+    """Load the tokenizer and tokenize the rows. ``date`` is what chat templates take for today."""
+    emit(Working(f"Loading the tokenizer of {config.model}"))
+    tokenizer = pretrained.load_tokenizer(config.model, config.trust_remote_code)
+    kind = MlxLmBatches if config.mlx_lm_batches else _BY_MODE[config.train_mode]
+    return kind(config, sources, tokenizer, date)

@@ -1,90 +1,124 @@
-"""What the loop asks of an objective, and what those on the command's own batches share."""
+"""What the loop asks of an objective, and how rows are dealt unless one has its own way."""
 
+import datetime
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial, reduce
+from operator import add
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.cli_ui import rprint
 
+from ..._mlx.limits import short_of_the_limit
 from ...lm.losses import NextTokenLoss
-from ...training.step import StepResult
-from ..data import files
-from ..data.batching import Batcher, with_fewest_widths
-from ..data.encoding import Encoded, Encoder
-from ..data.examples import Examples, Indices
-from ..errors import Error
-from ..options import Options
+from ...training.evaluation import make_eval_step
+from ...training.step import StepResult, trust_loss
+from ..config import Config
+from ..data import (
+    Batcher,
+    Dataset,
+    Encoder,
+    Indices,
+    Rendered,
+    Row,
+    Source,
+    Sources,
+    with_fewest_widths,
+)
+from ..events import Working, emit, muted
 
 Arguments = tuple[Any, ...]
 """What one rank passes to a step."""
+
+
+class Key(NamedTuple):
+    """Which batch is meant: the split of its rows, and how many of that split came before."""
+
+    split: str
+    number: int
 
 
 class Objective(ABC):
     """Turns rows into tokens and those into batches, and gives the loss of a batch.
 
     Attributes:
-        sets: The examples of each split.
+        sets: The rows of each split that was given.
         tokenizer: The model's.
-        no_target: Why rows may have no target, and the cure.
+        remembered: What it has learnt of the starting model, as JSON. It is saved with the run.
+        rows_at_once: The most held-out rows that all ranks take in one pass.
         has_reference: Whether :meth:`prepare` must see the starting model, also in a mere test.
     """
 
-    no_target = "have no reply", "Add replies, or --train-on all"
     has_reference = False
 
-    def __init__(self, sources: files.Sources, tokenizer: Any, options: Options) -> None:
-        self._options, self._encoder = options, Encoder(tokenizer)
-        self.tokenizer, self._world = tokenizer, mx.distributed.init()
-        self.sets = {split: self._examples(split, sources[split]) for split in files.SPLITS}
-        for split, examples in self.sets.items():
-            _check_targets(examples, split, options.max_seq_length, *self.no_target)
-
-    @staticmethod
-    @abstractmethod
-    def parse(row: Any, first: Any, options: Options) -> Any:
-        """Read a row, or raise. This needs no tokenizer, so it comes before any download."""
+    def __init__(self, config: Config, sources: Sources, tokenizer: Any, date: datetime.date):
+        self._config, self._encoder = config, Encoder(tokenizer, config, date)
+        self.tokenizer, self._date, self._world = tokenizer, date, mx.distributed.init()
+        self.sets = {split: self._read(split, each) for split, each in sources.items()}
+        self.remembered: dict[str, Any] = {}
+        self.rows_at_once = config.batch_size
 
     @abstractmethod
-    def encode(self, parsed: Any) -> Sequence[Encoded]:
+    def encode(self, row: Row) -> Sequence[Rendered]:
         """Give the sequences of a row."""
 
     @abstractmethod
-    def collate(self, split: str, batches: list[Any]) -> Arguments:
-        """Join the batches of one update, and give this rank's part."""
+    def batch(self, model: Any, rows: Indices, key: Key) -> Arguments:
+        """Give this rank's part of the rows of one update, or of one held-out pass."""
+
+    @abstractmethod
+    def loss(self, loss: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
+        """Give what a step wants of a loss."""
 
     @abstractmethod
     def largest(self, rows: int, length: int) -> Arguments:
         """Make up the batch of so many rows that takes the most memory."""
 
-    @abstractmethod
-    def loss(self, head: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
-        """Give what a step wants of a loss."""
+    def set_mode(self, model: Any) -> Any:
+        """Put a model that is in training mode into the mode that this objective trains in."""
+        return model
 
-    def prepare(self, model: Any, head: NextTokenLoss, progress: dict[str, Any]) -> None:  # noqa: B027
-        """Learn what the loss needs of the starting model. All ranks call this together."""
+    def prepare(self, model: Any, loss: NextTokenLoss, is_start: bool) -> None:  # noqa: B027
+        """Look at the model before any update. ``is_start`` is false if it is not the run's."""
 
-    def batches(self) -> Iterator[Any]:
-        """Give the batches to train on, without end. Those of one update are of like length."""
-        for epoch in itertools.count():
-            for rows in self.batcher.epoch(self._options.seed, epoch):
-                yield from np.array_split(rows, self._options.grad_accumulation_steps)
+    def tokens_in(self, result: StepResult) -> int:
+        """Count the targets of an update."""
+        return int(result.weight)
 
-    def held_out(self, split: str, count: int) -> Iterator[Any]:
-        """Give so many batches, or all for -1. They hold the same rows each time."""
-        lengths, size = self.sets[split].lengths, self._options.batch_size
+    # Dealing the rows.
+
+    @cached_property
+    def iterations(self) -> int:
+        """The batches of the whole run."""
+        config = self._config
+        updates = math.ceil(round((config.epochs or 0) * self.updates_per_epoch, 6))
+        return config.iters or max(updates, 1) * config.grad_accumulation_steps
+
+    def updates(self) -> Iterator[Indices]:
+        """Give the rows of each update of the run. The last may have fewer batches."""
+        size = self._config.grad_accumulation_steps
+        for start, rows in zip(range(0, self.iterations, size), self._dealt(), strict=False):
+            yield np.concatenate(np.array_split(rows, size)[: self.iterations - start])
+
+    def held_out(self, split: str) -> list[Indices]:
+        """Give the rows of each pass of a validation or test. They are the same each time."""
+        lengths, count = self.sets[split].lengths, self.batches_of(split)
         rows = np.random.RandomState(0).permutation(len(lengths))
-        rows = rows if count < 0 else rows[: count * size]
-        rows = rows[np.argsort(lengths[rows], kind="stable")]
-        return (rows[start : start + size] for start in range(0, len(rows), size))
+        rows = rows if count < 0 else rows[: count * self._config.batch_size]
+        return self._passes(rows[np.argsort(lengths[rows], kind="stable")])
+
+    def batches_of(self, split: str) -> int:
+        """Count the batches of a validation or test, where -1 stands for all."""
+        count = self._config.val_batches if split == "valid" else self._config.test_batches or None
+        return self._default_batches(split) if count is None else count
 
     @cached_property
     def batcher(self) -> Batcher:
         """It deals the training rows into updates."""
-        size = self._options.batch_size * self._options.grad_accumulation_steps
+        size = self._config.batch_size * self._config.grad_accumulation_steps
         return with_fewest_widths(self.sets["train"].lengths, size)
 
     @property
@@ -92,40 +126,58 @@ class Objective(ABC):
         """How many updates go through the training set once."""
         return len(self.batcher)
 
-    @property
-    def longest(self) -> int:
-        """The width of the widest batch to train or validate on."""
-        return max(int(self.sets[split].lengths.max(initial=0)) for split in ("train", "valid"))
+    def longest(self, *splits: str) -> int:
+        """Give the width of the widest batch of these splits."""
+        return max(int(self.sets[split].lengths.max(initial=0)) for split in splits)
 
     def checksums(self) -> list[int]:
         """Give numbers that a resumed run must find again."""
         return [self.sets[split].checksum for split in ("train", "valid")]
 
-    def tokens_in(self, result: StepResult) -> int:
-        """Count the targets of an update."""
-        return int(result.weight)
+    def describe_batches(self) -> str:
+        """Say how the training rows are padded."""
+        return f"Batches: {len(self.batcher.widths)} width(s), {self.batcher.padding:.0%} padding."
 
-    def _examples(self, split: str, sources: list[files.Source]) -> Examples:
-        rows = files.each_row(sources, lambda *row: self.encode(self.parse(*row)))
-        return Examples(rows, self._options.max_seq_length)
+    @short_of_the_limit()
+    def measure(self, model: Any, loss: NextTokenLoss, split: str) -> dict[str, float]:
+        """Give the mean loss and metrics of a held-out split."""
+        step = trust_loss(make_eval_step(model, partial(self.loss, loss), compile=False))
+        passes, results = self.held_out(split), []
+        for number, rows in enumerate(passes):
+            emit(Working(f"Scoring the {split} rows", number, len(passes)))
+            results.append(step(*self.batch(model, rows, Key(split, number))))
+        total = reduce(add, results)
+        return {"loss": float(total.loss), **shown_metrics(total.metrics)}
 
-    def _own_rows(self, split: str, batches: list[Indices]) -> tuple[Indices, int, int]:
+    def last_replies(self, split: str, sources: list[Source]) -> Dataset:
+        """Give the rows of a split once more, with only each one's last reply as its targets."""
+        if self._config.train_on == "last":
+            return self.sets[split]
+        config = self._config.model_copy(update={"train_on": "last", "mask_prompt": True})
+        with muted():  # The user has been told of these rows.
+            return type(self)(config, {split: sources}, self.tokenizer, self._date).sets[split]
+
+    def _read(self, split: str, sources: list[Source]) -> Dataset:
+        return Dataset.read(split, sources, self.encode, self._encoder, self._config)
+
+    def _dealt(self) -> Iterator[Indices]:
+        for epoch in itertools.count():
+            yield from self.batcher.epoch(self._config.seed, epoch)
+
+    def _default_batches(self, split: str) -> int:
+        return -1
+
+    def _passes(self, rows: Indices) -> list[Indices]:
+        size = self.rows_at_once
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def _own_rows(self, rows: Indices, split: str) -> tuple[Indices, int, int]:
         """Give this rank's rows, and the height and the width of every rank's batch."""
-        rows, ranks = np.concatenate(batches), self._world.size()
-        longest = int(self.sets[split].lengths[rows].max())
+        ranks, longest = self._world.size(), int(self.sets[split].lengths[rows].max())
         width = self.batcher.width(rows) if split == "train" else longest
         return rows[self._world.rank() :: ranks], -(-len(rows) // ranks), width
 
 
-def _check_targets(examples: Examples, split: str, limit: int, fault: str, cure: str) -> None:
-    given = len(examples.given)
-    if examples.truncated:
-        rprint(
-            f"Warning: --max-seq-length {limit} truncates {examples.truncated} of the {given} "
-            f"{split} rows, and leaves {examples.emptied} without a target."
-        )
-    if silent := given - len(examples) - examples.emptied:
-        rprint(f"Warning: {silent} of the {given} {split} rows {fault}, and are left out.")
-    if given and not len(examples):
-        cure = "Raise --max-seq-length" if examples.emptied else cure
-        raise Error(f"No {split} row has a target left. {cure}.")
+def shown_metrics(metrics: dict[str, Any]) -> dict[str, float]:
+    """Give the metrics of a loss that are for the user."""
+    return {name: float(value) for name, value in metrics.items() if name != "tokens"}

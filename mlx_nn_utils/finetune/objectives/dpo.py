@@ -1,28 +1,23 @@
 """Direct preference optimization, against the model that the run started from."""
 
 import itertools
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.cli_ui import rprint
-from tqdm import tqdm
 
+from ..._mlx.limits import short_of_the_limit
+from ...distributed.agreement import gather
 from ...lm.groups import Sharing
 from ...lm.losses import NextTokenLoss
 from ...training.step import StepResult
-from ..data import files, pairs
-from ..data.encoding import Encoded
-from ..data.examples import Indices
-from ..data.formats import Chat
-from ..data.templates import shared
+from ..data import Indices, Rendered, Row
 from ..errors import Error
-from ..models import trained_checksum
-from ..options import Options
-from . import references
-from .base import Arguments, Objective
+from ..events import Working, emit, note, warn
+from .base import Arguments, Key, Objective
 
 _PARTS = 4
 """A batch shares a whole number of such parts of its width, so that there are few shapes."""
@@ -31,41 +26,25 @@ _PARTS = 4
 class Preferences(Objective):
     """A row is a pair: its tokens, the mask of those after the shared ones, and its reference."""
 
-    parse = staticmethod(pairs.parse)
-    no_target = "lack a reply or have the same one twice", "Give each pair two replies that differ"
     has_reference = True
+    _sharing = Sharing()
+    _references: dict[str, Any]
+    """For each split, the starting model's log-probability of each side; NaN until it is known."""
 
-    def __init__(self, sources: files.Sources, tokenizer: Any, options: Options) -> None:
-        super().__init__(sources, tokenizer, options)
-        self._sharing = Sharing()
-        self._tables = {
-            split: references.table_of(self.sets[split], {}, split) for split in sources
-        }
+    def encode(self, row: Row) -> Sequence[Rendered]:
+        return self._encoder.pair(row)
 
-    def encode(self, parsed: list[Chat | str]) -> Sequence[Encoded]:
-        train_on = "last" if self._options.train_on == "last" else "replies"
-        sides = [self._encoder(side, train_on) for side in parsed]
-        if isinstance(parsed[0], str) or sides[0].tokens == sides[1].tokens:
-            common = shared(sides[0].tokens, sides[1].tokens)
-            for side in sides:
-                side.mask[:common] = bytes(common)
-        return sides
-
-    def collate(self, split: str, batches: list[Any]) -> Arguments:
-        rows, height, width = self._own_rows(split, batches)
-        tokens, mask = self.sets[split].padded(rows, height, width)
+    def batch(self, model: Any, rows: Indices, key: Key) -> Arguments:
+        own, height, width = self._own_rows(rows, key.split)
+        tokens, mask = self.sets[key.split].padded(own, height, width)
         reference = np.zeros((height, 2), np.float32)
-        reference[: len(rows)] = self._tables[split][rows]
-        start = self._prompt_length(split, np.concatenate(batches), width)
+        reference[: len(own)] = self._references[key.split][own]
+        start = self._prompt_length(key.split, rows, width)
         return mx.array(tokens), mx.array(mask[..., start:]), mx.array(reference)
 
-    def largest(self, rows: int, length: int) -> Arguments:
-        mask = mx.ones((rows, 2, length - 1), mx.bool_)
-        return mx.ones((rows, 2, length), mx.int32), mask, mx.zeros((rows, 2))
-
-    def loss(self, head: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
+    def loss(self, loss: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
         tokens, mask, reference = arguments
-        rewards = self._options.beta * (self._log_probs(head, model, tokens, mask) - reference)
+        rewards = self._config.beta * (self._log_probs(loss, model, tokens, mask) - reference)
         margins, is_pair = rewards[:, 0] - rewards[:, 1], mask.any((1, 2))
 
         def mean(values: mx.array) -> mx.array:
@@ -75,54 +54,72 @@ class Preferences(Objective):
         means = {name: mean(values) for name, values in metrics.items()}
         return mean(-nn.log_sigmoid(margins)), is_pair.sum(), means
 
+    def largest(self, rows: int, length: int) -> Arguments:
+        mask = mx.ones((rows, 2, length - 1), mx.bool_)
+        return mx.ones((rows, 2, length), mx.int32), mask, mx.zeros((rows, 2))
+
     def tokens_in(self, result: StepResult) -> int:
         return round(float(result.metrics["tokens"]) * float(result.weight))
 
-    def prepare(self, model: Any, head: NextTokenLoss, progress: dict[str, Any]) -> None:
+    def set_mode(self, model: Any) -> Any:
+        """Turn dropout off. The reference has none, so it would only add noise to the margins."""
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.eval()
+        return model
+
+    @short_of_the_limit()
+    def prepare(self, model: Any, loss: NextTokenLoss, is_start: bool) -> None:
         """Score each row that the run will meet, unless it was scored before a save."""
-        self._sharing = Sharing.of(model, lambda text: rprint(f"Warning: {text}"))
-        self._tables = {s: references.table_of(self.sets[s], progress, s) for s in self.sets}
-        missing = [(s, rows) for s, rows in self._needed() if np.isnan(self._tables[s][rows]).any()]
-        if missing and progress.get("untrained") not in (None, trained_checksum(model)):
+        self._sharing = Sharing.of(model, warn)
+        tables = self._references = {split: self._recalled(split) for split in self.sets}
+        missing = [
+            (s, rows) for s, rows in self._first_batches() if np.isnan(tables[s][rows]).any()
+        ]
+        if missing and not is_start:
             raise Error(
                 "Cannot --resume: new pairs need the model that the run started from, as their "
                 "reference. Pass the same --resume-adapter-file, or start a new run."
             )
-        if missing:
-            count = sum(len(rows) for _, rows in missing)
-            rprint(
-                f"Scoring {count:,} pairs with the starting model, as the reference.", flush=True
-            )
-        was_training = model.training
-        model.eval()
-        for split, rows in tqdm(missing, leave=False, disable=True if self._world.rank() else None):
-            self._tables[split][rows] = self._scores(head, model, split, rows)
-        model.train(was_training)
-        for split, table in self._tables.items():
-            references.keep(table, self.sets[split], progress, split)
+        if count := sum(len(rows) for _, rows in missing):
+            note(f"Scoring {count:,} pairs with the starting model, as the reference.")
+        for number, (split, rows) in enumerate(missing):
+            emit(Working("Scoring the reference", number, len(missing)))
+            tables[split][rows] = self._scores(loss, model, split, rows)
+        for split, table in tables.items():
+            text = b64encode(table.astype("<f4").tobytes()).decode()
+            self.remembered[split] = [self.sets[split].checksum, text]
 
-    def _needed(self) -> Iterator[tuple[str, Indices]]:
-        """Give the batches in which rows first come, so that rounding spares the first loss."""
-        options = self._options
-        if options.train:
-            updates = options.iters // options.grad_accumulation_steps
-            first = self.batcher.epoch(options.seed, 0)[:updates]
-            yield from zip(itertools.repeat("train"), first)
-        for split, count in (("valid", options.val_batches), ("test", options.test_batches or -1)):
-            yield from zip(itertools.repeat(split), self.held_out(split, count))
+    def _recalled(self, split: str) -> Any:
+        checksum, text = self.remembered.get(split, (None, ""))
+        if checksum != self.sets[split].checksum:
+            return np.full((len(self.sets[split]), 2), np.nan, np.float32)
+        return np.frombuffer(b64decode(text), "<f4").reshape(-1, 2).copy()
 
-    def _scores(self, head: NextTokenLoss, model: Any, split: str, rows: Indices) -> Any:
-        tokens, mask, _ = self.collate(split, [rows])
-        size, parts = self._options.batch_size // self._world.size(), []
+    def _first_batches(self) -> Iterator[tuple[str, Indices]]:
+        """Score each row in the batch that first trains on it, so that the first loss is ln 2."""
+        for split in self.sets:
+            if split == "train":
+                batches = list(itertools.islice(self.updates(), len(self.batcher)))
+            else:
+                batches = self.held_out(split)
+            yield from zip(itertools.repeat(split), batches)
+
+    def _scores(self, loss: NextTokenLoss, model: Any, split: str, rows: Indices) -> Any:
+        tokens, mask, _ = self.batch(model, rows, Key(split, 0))
+        size, parts = -(-self.rows_at_once // self._world.size()), []
         for i in range(0, len(tokens), size):
-            parts.append(self._log_probs(head, model, tokens[i : i + size], mask[i : i + size]))
+            parts.append(self._log_probs(loss, model, tokens[i : i + size], mask[i : i + size]))
             mx.eval(parts[-1])
-        return references.in_order(mx.concatenate(parts))[: len(rows)]
+        own = mx.concatenate(parts)
+        each = gather(own.flatten(), self._world) if self._world.size() > 1 else own
+        # The rows were dealt to the ranks in turn.
+        return np.array(each).reshape(-1, *own.shape).swapaxes(0, 1).reshape(-1, 2)[: len(rows)]
 
     def _log_probs(
-        self, head: NextTokenLoss, model: Any, tokens: mx.array, mask: mx.array
+        self, loss: NextTokenLoss, model: Any, tokens: mx.array, mask: mx.array
     ) -> mx.array:
-        return self._sharing.log_probs(head, model, tokens, mask.shape[2], mask).sum(-1)
+        return self._sharing.log_probs(loss, model, tokens, mask.shape[2], mask).sum(-1)
 
     def _prompt_length(self, split: str, rows: Indices, width: int) -> int:
         """Count the tokens before which no pair of a batch has a target or a difference."""

@@ -5,37 +5,48 @@ from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from ...lm.losses import NextTokenLoss
-from ..data import formats
-from ..data.encoding import Encoded
-from .base import Arguments, Objective
+from ..data import Indices, Rendered, Row
+from ..vocabulary import require_learnable
+from .base import Arguments, Key, Objective
+
+_TAIL = 3
+"""A row may end with an end of turn, a line break and a stop token."""
 
 
 class Supervised(Objective):
     """A batch is its tokens, the mask of its targets, and the most of those that a row may have."""
 
-    parse = staticmethod(formats.parse)
+    def encode(self, row: Row) -> Sequence[Rendered]:
+        return self._encoder.supervised(row)
 
-    def encode(self, parsed: formats.Chat | str) -> Sequence[Encoded]:
-        return [self._encoder(parsed, self._options.train_on)]
+    def batch(self, model: Any, rows: Indices, key: Key) -> Arguments:
+        own, height, width = self._own_rows(rows, key.split)
+        tokens, mask = self.sets[key.split].padded(own, height, width)
+        max_targets = self._max_targets[width] if key.split == "train" else None
+        return mx.array(tokens[:, 0]), mx.array(mask[:, 0, 1:]), max_targets
 
-    def collate(self, split: str, batches: list[Any]) -> Arguments:
-        rows, height, width = self._own_rows(split, batches)
-        tokens, mask = self.sets[split].padded(rows, height, width)
-        bound = self._most_targets[width] if split == "train" else None
-        return mx.array(tokens[:, 0]), mx.array(mask[:, 0, 1:]), bound
+    @staticmethod
+    def loss(loss: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
+        tokens, mask, in_a_row = arguments
+        return loss.with_max_targets(in_a_row and in_a_row * len(tokens), model, tokens, mask=mask)
 
     def largest(self, rows: int, length: int) -> Arguments:
         return mx.ones((rows, length), mx.int32), mx.ones((rows, length - 1), mx.bool_), None
 
-    @staticmethod
-    def loss(head: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
-        tokens, mask, bound = arguments
-        return head.with_max_targets(bound and bound * len(tokens), model, tokens, mask=mask)
+    def prepare(self, model: Any, loss: NextTokenLoss, is_start: bool) -> None:
+        """Check that the model can learn the stop token, and any other that closes a reply."""
+        rows = self.sets["train"]
+        if not self._config.resume:
+            special = set(self.tokenizer.get_added_vocab().values())
+            tails = (rows.sequence(int(i))[0][-_TAIL:] for i in np.flatnonzero(~rows.cut)[:1])
+            closing = special.intersection(token for tail in tails for token in tail.tolist())
+            require_learnable(model, loss, self.tokenizer, rows.last_tokens | closing)
 
     @cached_property
-    def _most_targets(self) -> dict[int, int]:
+    def _max_targets(self) -> dict[int, int]:
         """Spare a compiled head the prompts, with one bound, and so one trace, for each width."""
         counts, lengths = self.sets["train"].counts, self.sets["train"].lengths
         return {int(width): int(counts[lengths <= width].max()) for width in self.batcher.widths}

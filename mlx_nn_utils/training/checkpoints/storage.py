@@ -26,7 +26,7 @@ INDEX = "saved-run.json"
 Arrays = dict[str, mx.array]
 Index = dict[str, Any]
 
-_OWN_FILE = re.compile(r"(weights|optimizer\d*|saved-run)-[0-9a-f]{16}\.(safetensors|tmp)")
+OWN_FILE = re.compile(r"(weights|optimizer\d*|saved-run)-[0-9a-f]{16}\.(safetensors|tmp)")
 _BLOCK = 2**24
 
 
@@ -54,7 +54,7 @@ class Draft:
         index.replace(self._folder / INDEX)
         flush(self._folder)
         for path in self._folder.iterdir():
-            if _OWN_FILE.fullmatch(path.name) and path not in kept:
+            if OWN_FILE.fullmatch(path.name) and path not in kept:
                 path.unlink(missing_ok=True)
 
     def _new(self, kind: str, suffix: str) -> Path:

@@ -1,0 +1,52 @@
+"""The loss and the metrics of a run's weights on held-out rows."""
+
+import gc
+import math
+from typing import TYPE_CHECKING
+
+from ..errors import Error
+from ..fit import Inference, Rows, fit_inference
+from ..objectives import Objective
+from ..ranks import rank_count
+from ..vocabulary import require_known_tokens
+
+if TYPE_CHECKING:
+    from ..run import Run
+
+
+def score(run: "Run", objective: Objective, split: str) -> dict[str, float]:
+    """Give the mean loss and metrics of ``run``."""
+    prepare(run, objective, split)
+    return measure(fitted(run, objective, split), objective, split)
+
+
+def prepare(run: "Run", objective: Objective, split: str) -> None:
+    """Show the objective the model that the run started from, if its loss refers to that."""
+    if objective.has_reference:
+        start = fitted(run.with_weights(run.config.resume_adapter_file), objective, split)
+        objective.prepare(start.model, start.loss, is_start=True)
+
+
+def fitted(run: "Run", objective: Objective, split: str, generated: int = 0) -> Inference:
+    """Read a run's model, with room for rows that generate up to ``generated`` tokens in all."""
+    gc.collect()  # The model before must be gone.
+    require_known_tokens(run.load_lazily(), objective.tokenizer, [objective.sets[split]])
+    inference = fit_inference(run.load_lazily, rows_of(objective, split, generated), run.config)
+    objective.rows_at_once = inference.rows * rank_count()
+    return inference
+
+
+def rows_of(objective: Objective, split: str, generated: int = 0) -> Rows:
+    """Give the sizes of a split's rows."""
+    return Rows(objective.sets[split].sequences, objective.longest(split), generated)
+
+
+def measure(inference: Inference, objective: Objective, split: str) -> dict[str, float]:
+    """Give the means, or raise if they mean nothing."""
+    means = objective.measure(inference.model, inference.loss, split)
+    if not math.isfinite(means["loss"]):
+        raise Error(
+            f"The loss on the {split} rows is {means['loss']}. The weights have diverged, or "
+            "overflow in float16. Train with a lower --learning-rate, or pass --dtype float32."
+        )
+    return means

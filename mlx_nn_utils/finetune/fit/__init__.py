@@ -1,0 +1,24 @@
+"""Fitting a job into one figure for all of MLX's memory: its dtype, disk, slices and chunks.
+
+There is one chooser. Training gives it measured costs, and all else estimated ones.
+"""
+
+from .choosing import Fit, budget_of
+from .estimated import Forecast, estimate_training
+from .inference import Inference, Rows, estimate_inference, fit_inference
+from .measured import Training, fit_training
+from .placements import Placement
+
+__all__ = [
+    "Fit",
+    "Forecast",
+    "Inference",
+    "Placement",
+    "Rows",
+    "Training",
+    "budget_of",
+    "estimate_inference",
+    "estimate_training",
+    "fit_inference",
+    "fit_training",
+]

@@ -1,0 +1,150 @@
+"""A trained model, as the folder that holds it."""
+
+import datetime
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from .. import adapters, pretrained
+from ..config import Config, overridden
+from ..data import SPLITS, Dataset, Source, Sources, find_sources, is_local, source_of_rows
+from ..errors import Error, refusing
+from ..evaluation import Evaluation, compare
+from ..events import Callback
+from ..objectives import make_objective
+from ..runtime import running
+from . import files, metrics, migrations, replacing
+
+Rows = Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Trained weights with their options. :func:`train` gives one, and so does :meth:`open`.
+
+    Attributes:
+        config: The options that it was trained with.
+        weights_file: What it has trained; None stands for the base model.
+        date: What chat templates took for today.
+    """
+
+    config: Config
+    weights_file: Path | None
+    date: datetime.date = field(default_factory=datetime.date.today)
+    _rows: Sources = field(default_factory=dict, repr=False)
+    """The rows that came from Python. They are never written to the folder."""
+    _has_own_data: bool = field(default=True, repr=False)
+    """Whether ``config.data`` is what it was trained on."""
+
+    @classmethod
+    def open(cls, path: str | PathLike[str], **options: Any) -> "Run":
+        """Open a folder of adapters, also one that ``mlx_lm.lora`` wrote, or a file in one.
+
+        Nothing in the folder can turn on ``trust_remote_code`` or run code.
+
+        Args:
+            path: The folder, such as ``adapters`` or ``adapters/best``, or a numbered copy.
+            options: Those of :class:`Config` to change, such as ``model``, ``data``,
+                ``memory_budget`` and ``trust_remote_code``.
+        """
+        file = Path(path) if Path(path).is_file() else Path(path, files.WEIGHTS)
+        folder = file.parent
+        problem = f"Cannot open {folder / files.OPTIONS}"
+        with refusing(problem, OSError, ValueError, TypeError, RecursionError):
+            if replacing.is_unfinished(folder):
+                with files.locked(folder):
+                    replacing.finish(folder)
+            for needed in (each for each in (file, folder / files.OPTIONS) if not each.exists()):
+                raise Error(f"{needed} does not exist. Name a folder of adapters.")
+            stored = dict(json.loads((folder / files.OPTIONS).read_bytes()))
+            date = datetime.date.fromisoformat(stored.get("date") or str(datetime.date.today()))
+        if not (stored.get("model") or options.get("model")):
+            raise Error(f"{folder / files.OPTIONS} names no base model. Pass --model.")
+        try:
+            own = migrations.options_of(stored) | {"adapter_path": folder}
+        except Error as error:
+            raise Error(f"{problem}: {error}") from None
+        changes = {name: x for name, x in options.items() if name not in migrations.ARCHITECTURE}
+        changes = ({"hf_dataset": None} if "data" in changes else {}) | changes
+        return cls(Config(**overridden(own, changes)), file, date, {}, "data" not in changes)
+
+    @property
+    def folder(self) -> Path:
+        """Where it is."""
+        return Path(self.config.adapter_path)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of ``metrics.jsonl``, each as a dict."""
+        return metrics.read(self.folder / files.METRICS)
+
+    def load(self) -> tuple[Any, Any]:
+        """Give the trained model and its tokenizer, as ``mlx_lm.load`` would."""
+        config = self.config
+        with running(config, ()):
+            pretrained.read_weights(model := self.load_lazily(), config.model, "stored", False)
+        return model, pretrained.load_tokenizer(config.model, config.trust_remote_code)
+
+    def evaluate(
+        self, rows: Rows | None = None, samples: int = 16, *, callbacks: Iterable[Callback] = ()
+    ) -> Evaluation:
+        """Set the base model beside the trained one, within the memory budget.
+
+        Args:
+            rows: By default the run's test rows, or else its validation rows.
+            samples: How many rows to show with both answers.
+            callbacks: Each is called with each event.
+
+        Returns:
+            A dict. Its ``base`` and ``tuned`` each have ``loss`` and ``exact_match``, the share of
+            rows whose greedy answer is the last reply; for pairs also ``accuracy``. Each of its
+            ``samples`` has ``prompt``, ``expected``, ``base`` and ``tuned``.
+        """
+        run = self
+        if rows is not None:
+            run = replace(self, _rows={"test": [source_of_rows("rows", rows, self.config)]})
+        with running(self.config, callbacks):
+            return compare(run, *run.held_out("test", "valid"), samples)
+
+    # What evaluation and export ask of a run.
+
+    def load_lazily(self) -> Any:
+        """Give the trained model in eval mode, with its weights not yet read."""
+        model = pretrained.load_lazily(self.config.model, self.config.trust_remote_code)
+        return adapters.for_inference(model, self.config, self.weights_file)
+
+    def with_weights(self, file: str | Path | None) -> "Run":
+        """Give this run with other trained weights, or with none."""
+        return replace(self, weights_file=None if file is None else Path(file))
+
+    def held_out(self, *splits: str) -> tuple[str, list[Source]]:
+        """Give the first of these splits that has rows, and its sources."""
+        sources = self._sources(SPLITS if self._has_own_data else splits)
+        for split in (split for split in splits if sources.get(split)):
+            return split, sources[split]
+        names = " or ".join(f"{split}.jsonl" for split in splits)
+        raise Error(
+            f"There are no held-out rows in {self.config.data or 'this run'}. Pass --data with a "
+            f"file of them, or a folder with {names}."
+        )
+
+    def dataset(self, split: str) -> Dataset | None:
+        """Give the tokens of a split, or None if its rows are gone."""
+        sources: Sources = {}
+        with suppress(*[Error] * self._has_own_data):
+            sources = self._sources(SPLITS)
+        if not sources.get(split):
+            return None
+        config = self.config.model_copy(update={"mlx_lm_batches": False})
+        return make_objective(config, {split: sources[split]}, self.date).sets[split] or None
+
+    def _sources(self, splits: tuple[str, ...]) -> Sources:
+        config = self.config
+        if self._rows or not (config.data or config.hf_dataset):
+            return self._rows
+        is_one_file = is_local(config) and Path(config.data).is_file()
+        return find_sources(config, splits[:1] if is_one_file else splits)

@@ -1,0 +1,191 @@
+"""The order of a run: all that can be refused comes before the weights are read."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlx_lm.utils import get_total_parameters
+
+from .. import trees
+from ..training.checkpoints.errors import LoadError, OtherBaseError
+from . import adapters, pretrained
+from .config import Config
+from .data import Sources, WouldDrop, find_sources, require, source_of_rows
+from .errors import Error
+from .events import Callback, Planned, emit, listening, note, warn
+from .fit import Training, budget_of, fit_training
+from .loop import Loop
+from .objectives import Objective, make_objective
+from .optimizers import check_schedule, make_optimizer
+from .ranks import rank_count, today
+from .run import Run, RunWriter, TrainState, files
+from .run.run import Rows
+from .run.state import RESUME_CURE
+from .run.trackers import require_known_trackers
+from .run.writer import saved_state
+from .runtime import running
+from .vocabulary import require_known_tokens
+
+
+def train(
+    config: Config,
+    train: Rows | None = None,
+    valid: Rows | None = None,
+    reward_funcs: Iterable[Any] | None = None,
+    callbacks: Iterable[Callback] = (),
+) -> Run:
+    """Fine-tune, and save into ``config.adapter_path``. It gives the command's adapters.
+
+    Args:
+        config: The options.
+        train: Rows as dicts, in any iterable, such as a ``datasets.Dataset``. They take the place
+            of ``config.data``.
+        valid: The validation rows, likewise.
+        reward_funcs: For an objective that learns from rewards. ``sft`` and ``dpo`` take none.
+        callbacks: Each is called with each event, on every rank.
+
+    Raises:
+        Error: If something cannot be done. The message names the cause and the cure.
+        KeyboardInterrupt: After Ctrl-C, SIGTERM or SIGHUP, once the run is saved.
+    """
+    if not isinstance(config, Config):
+        raise Error(f"config must be a finetune.Config, but is a {type(config).__name__}.")
+    if reward_funcs:
+        raise Error(f"train_mode {config.train_mode} takes no reward_funcs. Leave them out.")
+    if train is None and valid is not None:
+        raise Error("valid takes the place of config.data together with train. Pass both.")
+    rows: Sources = {}
+    if train is not None:
+        rows["train"] = [source_of_rows("train", train, config)]
+        rows["valid"] = [] if valid is None else [source_of_rows("valid", valid, config)]
+        config = config.model_copy(update={"data": "", "hf_dataset": None})
+    with running(config, callbacks), RunWriter(config) as writer:
+        job = prepare(config, rows)
+        with listening([writer.record]):
+            Loop(job.config, job.objective, job.state, _set_up(job), writer).run()
+    config = config.model_copy(update={"lora_parameters": job.config.lora_parameters})
+    return Run(config, writer.folder / files.WEIGHTS, job.state.date, rows)
+
+
+class Job(NamedTuple):
+    """A run before its weights are read. Its ``config`` has what it inherits from earlier ones."""
+
+    config: Config
+    objective: Objective
+    state: TrainState
+
+
+def prepare(config: Config, rows: Sources) -> Job:
+    """Check the options, tokenize the rows, and compare both with the run that is resumed."""
+    if config.batch_size % rank_count():
+        raise Error(
+            f"--batch-size {config.batch_size} must be a multiple of the {rank_count()} ranks."
+        )
+    make_optimizer(config)
+    require_known_trackers(config)
+    saved = saved_state(Path(config.adapter_path)) if config.resume else None
+    config = _with_trained_scale(saved.inherited(config) if saved else config, saved)
+    date = saved.date if saved else today()
+    while True:
+        sources = rows or find_sources(config, ("train", "valid"))
+        require(sources, "train", config)
+        try:
+            objective = make_objective(config, sources, date)
+            break
+        except WouldDrop as error:
+            if not (saved and saved.has_dropped(error.name)):
+                raise
+            config = saved.inherited(config)
+    if not objective.held_out("valid"):
+        if config.keep_best or config.patience:
+            raise Error("--keep-best and --patience need validation. Put valid.jsonl into --data.")
+        if not sources["valid"]:
+            note("There is no validation set, so nothing shows whether the model overfits.")
+    check_schedule(config, objective.iterations)
+    if saved:
+        saved.go_on(config, objective)
+    return Job(config, objective, saved or TrainState.start(config, objective, date))
+
+
+def model_to_train(job: Job, load: Any = pretrained.load_lazily) -> Any:
+    """Give the model with what it trains, and with its weights not yet read."""
+    model = adapters.for_training(load(job.config.model, job.config.trust_remote_code), job.config)
+    return job.objective.set_mode(model)
+
+
+def _with_trained_scale(config: Config, saved: TrainState | None) -> Config:
+    """Give adapters that are trained further their own scale."""
+    file, lora = config.resume_adapter_file, config.lora_parameters
+    if file is None or config.fine_tune_type == "full":
+        return config
+    scale = saved.settings["lora_parameters"]["scale"] if saved else None
+    if not saved:
+        adapters.read_trained(Path(file), "--resume-adapter-file ")
+        with suppress(Error):
+            trained = Run.open(file, model=config.model).config
+            scale = (
+                lora.scale if trained.fine_tune_type == "full" else trained.lora_parameters.scale
+            )
+    if scale is None and not lora.has_scale:
+        raise Error(
+            f"No {files.OPTIONS} beside {file} gives the scale that it was trained with. Put that "
+            "file there, or set scale in lora_parameters (mlx-lm's default is 20)."
+        )
+    if scale in (None, lora.scale):
+        return config
+    warn(f"Using the scale {scale} that the adapters were trained with, not {lora.scale}.")
+    return config.model_copy(update={"lora_parameters": lora.model_copy(update={"scale": scale})})
+
+
+def _set_up(job: Job) -> Training:
+    """Read the weights, fit the step into the budget, and put a resumed run in place."""
+    config, objective, state = job
+    note(f"Loading {config.model}")
+    _describe(model_to_train(job), objective)
+    budget, kept = budget_of(config), None
+    if state.budget == budget and state.placement and state.fit:
+        kept = state.placement, state.fit
+    training = fit_training(partial(model_to_train, job), objective, config, kept)
+    if config.dtype == "auto" and training.placement.dtype == "float32":
+        note("Computing in float32, which is faster on a CPU. --dtype stored saves memory.")
+    if config.grad_checkpoint:
+        note("--grad-checkpoint is not needed: the budget decides what is recomputed.")
+    untrained = adapters.trained_checksum(training.model)
+    if not config.resume:
+        state.untrained = untrained
+    if state.base not in (None, training.base):
+        raise _other_base(config)
+    objective.remembered = state.remembered
+    objective.prepare(training.model, training.loss, is_start=state.untrained in (None, untrained))
+    if config.resume:
+        _load_checkpoint(training, config)
+    state.base, state.budget = training.base, budget
+    state.placement, state.fit = training.placement, training.fit
+    emit(Planned(training.text, budget, max(state.iteration, 0), objective.iterations))
+    return training
+
+
+def _describe(model: Any, objective: Objective) -> None:
+    require_known_tokens(model, objective.tokenizer, objective.sets.values())
+    trained = sum(x.size for x in trees.leaves(model.trainable_parameters())) / 1e6
+    total = get_total_parameters(model) / 1e6
+    note(f"Trainable parameters: {trained / total:.3%} ({trained:.3f}M/{total:.3f}M)")
+
+
+def _load_checkpoint(training: Training, config: Config) -> None:
+    try:
+        training.step.load(Path(config.adapter_path, files.CHECKPOINT))
+    except OtherBaseError:
+        raise _other_base(config) from None
+    except LoadError as error:
+        raise Error(f"Cannot --resume: {error.reason}") from None
+
+
+def _other_base(config: Config) -> Error:
+    start = " with this --resume-adapter-file" * (config.fine_tune_type == "full")
+    return Error(
+        f"Cannot --resume: --model {config.model}{start * bool(config.resume_adapter_file)} has "
+        f"other weights than the saved run's. {RESUME_CURE}"
+    )

@@ -1,0 +1,11 @@
+train: true
+data: data
+batch_size: 2
+num_layers: 1
+steps_per_eval: 2
+steps_per_report: 2
+memory_budget: 1GB
+fine_tune_type: full
+dtype: stored
+learning_rate: 1e-3
+iters: 4
