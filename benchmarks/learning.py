@@ -1,4 +1,4 @@
-"""How well AdamW8bit learns, beside float32 AdamW: from scratch, and in a fine-tune."""
+"""How well 8-bit state and 16-bit weights learn, beside float32 AdamW."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from mlx.utils import tree_map
 from mlx_lm import load
 
 from examples.smol_lm import download
+from mlx_nn_utils import make_train_step
 from mlx_nn_utils.optimizers import AdamW8bit
 
 from .language_models import random_llama, smol_lm
@@ -35,7 +36,7 @@ _CONTENDERS = (
     ("AdamW8bit, float32", AdamW8bit, mx.float32, 1.01),
     ("AdamW8bit, bfloat16", AdamW8bit, mx.bfloat16, 1.01),
     ("AdamW, bfloat16 and master weights", _MasterAdamW, mx.bfloat16, None),
-    ("AdamW, bfloat16", AdamW, mx.bfloat16, None),
+    ("AdamW, bfloat16 in a stock loop", AdamW, mx.bfloat16, None),
 )
 
 
@@ -57,12 +58,23 @@ class Task:
         losses = [float(self.loss(weights, *batch)) for batch in self.batches[:_HELD_OUT]]
         return 1000 * sum(losses) / _HELD_OUT
 
-    def train(self, start: Any, kind: type[AdamW], dtype: mx.Dtype, rate: float) -> float:
+    def train(
+        self, start: Any, kind: type[AdamW], dtype: mx.Dtype, rate: float, in_a_step: bool = False
+    ) -> float:
         steps = len(self.batches) - _HELD_OUT
         warm_up = steps // 10
         parts = [linear_schedule(0, rate, warm_up), cosine_decay(rate, steps - warm_up)]
         optimizer = kind(join_schedules(parts, [warm_up]), bias_correction=True)
         weights = _cast(start, dtype)
+        if in_a_step:
+            holder = nn.Module()
+            holder["weights"] = weights
+            step = make_train_step(
+                holder, lambda m, *x: self.loss(m.weights, *x), optimizer, compile=False
+            )
+            for batch in self.batches[_HELD_OUT:]:
+                step(*batch)
+            return self.held_out_loss(holder["weights"])
         for batch in self.batches[_HELD_OUT:]:
             weights = optimizer.apply_gradients(mx.grad(self.loss)(weights, *batch), weights)
             mx.eval(weights, optimizer.state)
@@ -83,6 +95,9 @@ def compare(task: Task) -> Iterator[Figure]:
         for name, kind, dtype, target in _CONTENDERS:
             loss = task.train(start, kind, dtype, rate)
             yield Figure(f"{title}: {name}", "", [loss], "float32 AdamW", [peer], target)
+        loss = task.train(start, AdamW, mx.bfloat16, rate, in_a_step=True)
+        name = "AdamW, bfloat16 in make_train_step"
+        yield Figure(f"{title}: {name}", "", [loss], "float32 AdamW", [peer], 1.01)
 
 
 def from_scratch() -> Task:

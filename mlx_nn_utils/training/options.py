@@ -81,6 +81,6 @@ class StepOptions(NamedTuple):
             if self.master_weights
             else RoundStochastically(optimize, rescales)
         )
-        stages = [widen, *rescales, optimize]
+        stages: list[Stage] = [widen, *rescales, optimize]
         is_sharded = self.shard_state and replicas.are_several
         return [Shard(optimize, stages, replicas), *stages] if is_sharded else stages

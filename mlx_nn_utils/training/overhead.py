@@ -9,6 +9,9 @@ from .update.chain import Chain, state_bytes
 _BUCKETS = 3 * 2**24
 """The averager's buckets that are alive at once."""
 
+_SMALL_ARRAYS = 256
+"""The bytes for each weight's scalars and keys, which exist as soon as a graph is built."""
+
 
 def state_bytes_of(chain: Chain, replicas: Replicas) -> int:
     """Count the state that the rank with the largest shard will hold."""
@@ -25,14 +28,15 @@ def overhead_of(chain: Chain, options: StepOptions, replicas: Replicas) -> Overh
     gradients, wide = sum(x.nbytes for x in weights.values()), 4 * sum(sizes.values())
     part = 4 * max((sum(sizes[name] for name in p) for p in in_parts(sizes, sizes)), default=0)
     copies = (0 if options.compile else 2) + sum(stage.temporaries for stage in chain.active)
-    update = part * copies
+    rows, small = max(stage.row_bytes(sizes) for stage in chain.active), _SMALL_ARRAYS * len(sizes)
+    update = max(part * copies, rows)
     traffic = min(2 * wide, _BUCKETS + update // 2) if replicas.are_several else 0
     if options.update_in_backward:
         largest = 4 * max(sizes.values(), default=0)  # Each large weight is updated by itself.
         beyond = wide // PARTS + min(traffic, update)  # A group may be so much more than a block.
         counts = options.micro_batches, 1 + chain.needs_norm
-        return Overhead(beyond, 0, False, *counts, update=largest * copies)
+        return Overhead(small + beyond, 0, False, *counts, update=max(largest * copies, rows))
     if chain.is_sharded:  # The old values stay until all ranks have the new ones.
         update += state_bytes_of(chain, replicas) + gradients
     sums = wide if options.micro_batches > 1 else 0
-    return Overhead(sums + traffic, sums + gradients + max(update, traffic), True)
+    return Overhead(small + sums + traffic, small + sums + gradients + max(update, traffic), True)

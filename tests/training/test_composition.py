@@ -108,7 +108,6 @@ def compare(seed, rank=0):
     return dict(tree_flatten(model.parameters()))
 
 
-@pytest.mark.filterwarnings("ignore:.*went over its memory_budget")  # It is some kilobytes.
 @pytest.mark.parametrize("seed", range(60))
 def test_on_one_process(seed, monkeypatch):
     monkeypatch.setattr(norms, "_LEAST_PART", 1)

@@ -112,6 +112,16 @@ def test_a_copy_of_a_float16_weight_in_the_state_keeps_its_precision():
     assert_close(optimizer.state["w"]["pair"], (mx.ones(9, mx.bfloat16), start), 0)
 
 
+@pytest.mark.parametrize("master_weights", [False, True])
+def test_a_filter_sees_the_dtype_of_the_weight(make, master_weights):
+    model = scalar_model(half=mx.ones(1, mx.bfloat16), full=mx.ones(1))
+    parts = [optim.SGD(0.5), optim.SGD(0.25)]
+    optimizer = optim.MultiOptimizer(parts, [lambda _, w: w.dtype == mx.bfloat16])
+    step = make(model, lambda m: (m.half + m.full).sum(), optimizer, master_weights=master_weights)
+    assert not any(step().skipped for _ in range(2))
+    assert (model.half.item(), model.full.item()) == (0, 0.5)
+
+
 def build(dtype, optimizer, **options):
     mx.random.seed(0)
     model = TokenModel(0.1)

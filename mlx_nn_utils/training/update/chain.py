@@ -65,6 +65,10 @@ class Stage(Opaque):
         """Give the new weights. ``rest`` is the update of the stages after this one."""
         return rest(gradients, weights)
 
+    def row_bytes(self, sizes: dict[str, int]) -> int:
+        """Reckon what it holds while it updates some rows of weights with so many entries."""
+        return 0
+
     def take_milestones(self) -> Milestones:
         """Say how the last update is evaluated in the least memory, and keep nothing of it."""
         return {}
@@ -110,7 +114,7 @@ class Clip(Rescale):
         self.traced[0] = mx.array(self._limit / norm if norm > self._limit else 1.0)
 
     def rescaled(self, gradient: mx.array) -> mx.array:
-        return gradient * self.traced[0]
+        return mx.multiply(gradient, self.traced[0])
 
 
 class Optimize(Stage):
@@ -130,7 +134,8 @@ class Optimize(Stage):
         trainable = self.trainable()
         self.model.update(trainable.tree_of(weights))
         cast = {name: _like(weights[name], g) for name, g in gradients.items()}
-        self.traced.update(self.model, trainable.tree_of(cast))
+        with state.filtering_by(self.traced, trainable.tree_of(trainable.weights)):
+            self.traced.update(self.model, trainable.tree_of(cast))
         new = dict(trees.named_leaves(self.model.trainable_parameters()))
         return {name: new[name] for name in weights}
 

@@ -1,7 +1,7 @@
 """The stage that lets 16-bit weights learn without master copies.
 
 Note [Rows in place]
-An update in float32 holds about 30 bytes for each entry that it works on. So few entries are
+An update in float32 holds tens of bytes for each entry that it works on. So few entries are
 evaluated at a time, and a large weight is updated some rows at a time, each run of rows written
 over the old ones. That needs an optimizer that is known to treat each entry by itself; any other
 gets whole weights. The result is the same however the rows are cut.
@@ -27,6 +27,9 @@ from ...precision import is_half, widen
 from ..transaction import Transaction
 from .chain import Milestones, Optimize, Rescale, Stage, Update
 from .state import arrays_in, innermost_optimizers, is_from_mlx, state_slots
+
+_BYTES_AN_ENTRY = 60
+"""Measured for AdamW without fused kernels. With them it is half."""
 
 _ENTRYWISE = {"SGD", "RMSprop", "Adagrad", "AdaDelta", "Adam", "AdamW", "Adamax", "Lion"}
 
@@ -120,6 +123,12 @@ class RoundStochastically(Stage):
                 state.replace(rounded)
             self._milestones[name].append([new[name], *trees.leaves([s.arrays() for s in own])])
         return new
+
+    def row_bytes(self, sizes: dict[str, int]) -> int:
+        if all(isinstance(each, Adam8bit) for each in self._optimizers()):
+            return 0
+        most = 2 * entries_to_widen(sum(sizes.values()))
+        return _BYTES_AN_ENTRY * min(max(sizes.values(), default=0), most)
 
     def take_milestones(self) -> Milestones:
         taken, self._milestones = self._milestones, {}

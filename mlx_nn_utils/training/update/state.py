@@ -1,11 +1,13 @@
 """What is kept for each weight, and how to find it in an optimizer."""
 
 from collections.abc import Collection, Container, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.optimizers import Optimizer
+from mlx.optimizers import MultiOptimizer, Optimizer
 
 from ... import trees
 from ..._mlx.handles import alias
@@ -119,6 +121,24 @@ def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
 def innermost_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """List the optimizers that hold the state themselves."""
     return [each for each in optimizers_in(optimizer) if len(optimizers_in(each)) == 1]
+
+
+@contextmanager
+def filtering_by(optimizer: Optimizer, weights: Any) -> Iterator[None]:
+    """Show a MultiOptimizer's filters the dtypes of ``weights``, as when it made its state."""
+    before = [(x, x.filters) for x in optimizers_in(optimizer) if isinstance(x, MultiOptimizer)]
+    named = arrays_in(weights) if before else {}
+
+    def ask(accepts: Any, path: str, gradient: mx.array) -> Any:
+        return accepts(path, gradient.astype(named.get(path, gradient).dtype))
+
+    try:
+        for each, filters in before:
+            each.filters = [partial(ask, accepts) for accepts in filters]
+        yield
+    finally:
+        for each, filters in before:
+            each.filters = filters
 
 
 def settings_of(optimizer: Optimizer) -> Iterator[tuple[Optimizer, str, list[float]]]:
