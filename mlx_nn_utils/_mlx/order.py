@@ -9,10 +9,12 @@ or ``vmap``, and makes all its outputs need a gradient if one does.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
 from ..precision import stop_gradient
+from .handles import overwrite
 from .nodes import Arrays, Axes, Tangents, custom, wait_for_first, wait_for_rest, zeros
 
 _SEARCH_WIDTH = 20
@@ -119,6 +121,21 @@ def gradients_before(x: mx.array, weights: Arrays, note: Callable[[mx.array], No
         return inputs[1:], axes[1:]
 
     return custom(lambda inputs: inputs[1:], vjp, jvp, vmap)([x, *weights])
+
+
+def gradient_within(x: mx.array, barriers: Arrays) -> mx.array:
+    """Give ``x``. Its gradient, if it gets one, is taken into the last of ``barriers``."""
+
+    def vjp(_: Arrays, cotangents: Arrays, __: Arrays) -> Arrays:
+        if barriers:
+            overwrite(barriers[-1], barrier([barriers[-1], *cotangents]))
+            barriers.clear()
+        return cotangents
+
+    def jvp(_: Arrays, tangents: Any) -> Arrays:
+        return list(tangents)
+
+    return custom(lambda inputs: inputs, vjp, jvp, lambda inputs, axes: (inputs, axes))([x])[0]
 
 
 def _idle(count: int) -> Arrays:

@@ -17,7 +17,7 @@ import mlx.nn as nn
 
 from .. import trees
 from .._mlx.handles import alias, node_id, overwrite
-from .._mlx.order import barrier, gradients_before
+from .._mlx.order import barrier, gradient_within, gradients_before
 from ..engine.region import Region, innermost
 from ..engine.segment import Segment
 from ..modules.blocks import blocks_by_path
@@ -127,7 +127,8 @@ class _Follower:
         is_inside = self._segment is not None and strategy in (IN_SEGMENT, ENDS_SEGMENT)
         with self._reader.in_use(), ExitStack() as undo:
             if strategy == KEEP or (self._note and not is_inside):
-                undo.enter_context(in_order(it.block, [it.args, it.kwargs], self._note))
+                inputs, is_kept = [it.args, it.kwargs], strategy == KEEP
+                undo.enter_context(in_order(it.block, inputs, self._note, is_kept))
             result = self._run(it, strategy)
         if self._note:
             self._note(barrier(filter(is_float, trees.leaves(result))))
@@ -145,14 +146,30 @@ class _Follower:
 
 
 @contextmanager
-def in_order(block: nn.Module, inputs: Any, note: Note | None) -> Iterator[None]:
-    """Have the gradients of a call in this block finished before those of the call before."""
+def in_order(
+    block: nn.Module, inputs: Any, note: Note | None, is_kept: bool = True
+) -> Iterator[None]:
+    """Have the gradients of a call in this block finished before those of the call before.
+
+    A kept call's milestone takes in the gradient of its input too. Or else what that reads would
+    stay in memory while another call on the same input goes backward.
+    """
     floats = list(filter(is_float, trees.leaves(inputs)))[:1]
-    handles = list({id(x): x for x in trees.leaves(block.trainable_parameters())}.values())
-    handles = handles or (floats if note else [])
-    own = list(map(alias, handles))
-    note = note or (lambda _: None)
-    tapped = gradients_before(alias(floats[0]), own, note) if floats and own else own
+    weights = list({id(x): x for x in trees.leaves(block.trainable_parameters())}.values())
+    handles = weights or (floats if note else [])
+    tapped, own, noted = list(map(alias, handles)), list(map(alias, handles)), list[mx.array]()
+
+    def note_gradients(milestone: mx.array) -> None:
+        if note:
+            note(milestone)
+            noted[:] = [milestone] if takes_input else []
+
+    if takes_input := bool(note and is_kept and floats and weights):
+        x = gradient_within(alias(floats[0]), noted)
+        tapped = [*gradients_before(x, own, note_gradients), x]
+        handles, own = [*handles, floats[0]], [*own, alias(floats[0])]
+    elif floats and own:
+        tapped = gradients_before(alias(floats[0]), own, note_gradients)
     try:
         for handle, value in zip(handles, tapped, strict=True):
             overwrite(handle, value)

@@ -44,7 +44,7 @@ def test_the_peak_fills_the_budget_and_the_weights_are_the_plain_ones(sizes, com
         model, budget = tower(sizes), int(fraction * whole)
         step, peak = first_steps(model, rows(512), memory_budget=budget, compile=compiled)
         assert max(peak, step.plan.measured, step.plan.predicted) <= budget
-        assert fraction > 1 or peak > 0.5 * budget
+        assert fraction > 1 or peak > 0.6 * budget
         assert_close(model.parameters(), plain.parameters())
         recomputed.append(sum(way != KEEP for way in step.plan.ways.values()))
     assert recomputed[0] > recomputed[1] > recomputed[2] == 0
@@ -94,9 +94,9 @@ class SideBySide(nn.Sequential):
 def test_blocks_that_are_no_plain_chain(shape, sizes):
     model = shape(*map(Wide, sizes))
     step = make_train_step(model, mean_square, SGD(0.1), memory_budget=1, compile=False)
-    budget = max(step.least_budget(rows(2048)) for _ in range(3))  # It varies by one buffer.
-    step, peak = first_steps(model, rows(2048), memory_budget=int(1.1 * budget))
-    assert peak <= 1.2 * budget
+    budget = step.least_budget(rows(2048))
+    step, peak = first_steps(model, rows(2048), memory_budget=budget)
+    assert peak <= budget
     assert ENDS_SEGMENT not in step.plan.ways.values()
 
 
