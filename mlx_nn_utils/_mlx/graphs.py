@@ -38,8 +38,10 @@ class Graph:
         for line in _LINE.finditer(text.getvalue()):
             if line["kind"] is not None:
                 steps.append((line["kind"], [], []))
+            elif line["input"]:
+                steps[-1][1].append(line["input"])
             else:
-                steps[-1][1 if line["input"] else 2].append(line["input"] or line["output"])
+                steps[-1][2].append(line["output"])
         for kind, inputs, outputs in steps:
             self._add(kind, list(map(self._named, inputs)), outputs)
 

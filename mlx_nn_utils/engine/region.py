@@ -152,7 +152,7 @@ def _are_close(one: mx.array, other: mx.array) -> bool:
     """Under a gradient, a GPU may take another kernel, which rounds otherwise."""
     if not is_float(one) or not one.size:
         return bool(mx.array_equal(one, other))
-    size = mx.where(mx.isfinite(one), mx.abs(one), 0).max().item()
+    size: Any = mx.where(mx.isfinite(one), mx.abs(one), 0).max().item()
     tolerance = (0.02 if is_half(one) else 1e-5) * size
     return bool(mx.allclose(widen(one), widen(other), rtol=0, atol=tolerance, equal_nan=True))
 

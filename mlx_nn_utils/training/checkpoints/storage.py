@@ -134,7 +134,9 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
 @float64_safe
 def _storable(array: mx.array) -> mx.array:
     """MLX's safetensors hold neither float64 nor, in the oldest release, an empty array."""
-    return mx.atleast_1d(array).view(mx.uint32) if array.dtype == mx.float64 else array
+    return (
+        array.reshape(array.shape or (1,)).view(mx.uint32) if array.dtype == mx.float64 else array
+    )
 
 
 @float64_safe
