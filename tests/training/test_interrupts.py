@@ -15,7 +15,7 @@ from mlx.optimizers import SGD
 from support import scalar_model
 
 from mlx_nn_utils import checkpoint_inplace, make_train_step
-from mlx_nn_utils.training.update import schedule
+from mlx_nn_utils.training.update import loop
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +108,7 @@ def interrupted_at(line, fn):
 @pytest.mark.filterwarnings("ignore:.*traced again and again", "ignore:Exception ignored")
 @pytest.mark.parametrize("how", ["compiled", "tracing", "eager", "rehearsed"])
 def test_an_exception_at_any_line_tears_no_step(how, monkeypatch):
-    monkeypatch.setattr(schedule, "_has_room", lambda _: how != "rehearsed")
+    monkeypatch.setattr(loop, "_has_room", lambda _: how != "rehearsed")
     run, rng, gains = Run(compile=how != "eager"), random.Random(0), set()
     batches = (mx.ones(4 + 2 * i if how == "tracing" else 2) for i in range(10**6))
     run.step(mx.ones(2))
@@ -144,12 +144,12 @@ def test_an_error_while_the_update_is_evaluated_tears_no_step(make, room, rate, 
     def failing(*_):
         raise RuntimeError("out of memory")
 
-    monkeypatch.setattr(schedule, "_has_room", lambda _: room)
+    monkeypatch.setattr(loop, "_has_room", lambda _: room)
     model, optimizer = scalar_model(w=mx.array(0.0)), SGD(rate)
     step = make(model, lambda m: 2 * m.w, optimizer)
     step()
     with monkeypatch.context() as patch:
-        patch.setattr(schedule, "eval_arrays", failing)
+        patch.setattr(loop, "eval_arrays", failing)
         with pytest.raises(RuntimeError, match="out of memory"):
             step()
     assert (optimizer.step.item(), model.w.item()) == (steps, -2 * rate * steps)
