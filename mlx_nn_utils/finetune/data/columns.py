@@ -13,7 +13,7 @@ _READ |= {"question", "query"}
 
 _PROMPTS = {"instruction", "input", "question", "query", "context", "passage", "history"}
 _PROMPTS |= {"system", "system_prompt", "system_message", "document", "documents"}
-_PROMPTS |= {"tools", "functions"}
+_PROMPTS |= {"problem", "tools", "functions"}
 _OTHER_TEXT = {"prompt", "text", "messages", "conversations", "completion", "output", "response"}
 _OTHER_TEXT |= {"reasoning_content", "reasoning", "thinking"}
 """Those whose text is meant for the model."""
