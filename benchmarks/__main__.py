@@ -25,6 +25,7 @@ GROUPS = (
     "learning",
     "offloading",
     "preferences",
+    "export",
 )
 """The modules that have a ``run``. Keep each under 10 minutes on two cores."""
 

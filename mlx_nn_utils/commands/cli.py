@@ -10,6 +10,7 @@ from . import check
 _FINE_TUNING = {
     "lora": ("lora", "fine-tune as mlx_lm.lora does, within a memory budget"),
     "eval": ("evaluate", "did it learn? Set the base model beside the tuned one"),
+    "export": ("export", "ship it: a merged model for MLX or llama.cpp, or an adapter for PEFT"),
 }
 """The commands that need the lora extra, each with its module, which is imported when it runs."""
 

@@ -15,6 +15,7 @@ from ..data import SPLITS, Dataset, Source, Sources, find_sources, is_local, sou
 from ..errors import Error, refusing
 from ..evaluation import Evaluation, compare
 from ..events import Callback
+from ..export import Exported, export
 from ..objectives import make_objective
 from ..runtime import running
 from . import files, metrics, migrations, replacing
@@ -109,6 +110,34 @@ class Run:
             run = replace(self, _rows={"test": [source_of_rows("rows", rows, self.config)]})
         with running(self.config, callbacks):
             return compare(run, *run.held_out("test", "valid"), samples)
+
+    def export(
+        self,
+        to: str | PathLike[str],
+        format: str = "mlx",
+        bits: int | None = None,
+        *,
+        overwrite: bool = False,
+        callbacks: Iterable[Callback] = (),
+    ) -> Exported:
+        """Write the trained model for use elsewhere, within the memory budget.
+
+        A merge is checked against the trained model. One that keeps less than 95% of the training
+        gets more bits in its trained layers, or is refused if ``bits`` is given.
+
+        Args:
+            to: The folder to write, or for GGUF the file.
+            format: ``"mlx"`` or ``"gguf"`` for a merged model, or ``"peft"`` for an adapter.
+            bits: Those of each weight; by default the base model's.
+            overwrite: Whether to replace a model that is there.
+            callbacks: Each is called with each event.
+
+        Returns:
+            Its ``path``, the share of the training that it has ``kept``, its ``loss`` beside the
+            ``tuned_loss``, its ``bits``, and as ``usage`` the lines that run it.
+        """
+        with running(self.config, callbacks):
+            return export(self, to, format, bits, overwrite)
 
     # What evaluation and export ask of a run.
 

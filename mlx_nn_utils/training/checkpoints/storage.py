@@ -118,10 +118,10 @@ def damaged(path: Path, symptom: str) -> LoadError:
     return LoadError(f"{path} {symptom}. Load another save, or copy this one again.")
 
 
-def write_arrays(path: Path, arrays: Arrays) -> None:
+def write_arrays(path: Path, arrays: Arrays, metadata: dict[str, str] | None = None) -> None:
     """Put a whole safetensors file on the disk, or raise OSError."""
     try:
-        mx.save_safetensors(str(path), arrays)
+        mx.save_safetensors(str(path), arrays, metadata)
         is_whole = path.stat().st_size > sum(x.nbytes for x in arrays.values())
         is_whole = is_whole and len(mx.load(str(path))) == len(arrays)
     except RuntimeError as error:
