@@ -5,8 +5,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from scripts import ROOT, SMOL_LM, environment
 
 from mlx_nn_utils.commands import check, cli
@@ -34,15 +38,14 @@ def run_script(words, tmp_path):
 
 
 def check_demo(words, tmp_path, request):
-    pytest.importorskip("mlx_lm.cli_ui")
-    request.getfixturevalue("smol_lm")
-    less = "--iters 4 --steps-per-report 2 --num-layers 2 --learning-rate 1e-3 --val-batches 1"
-    output = run_script([*words, *less.split(), "--adapter-path", tmp_path / "out"], tmp_path)
-    first, last = map(float, re.findall(r"val loss ([\d.]+)", output))
-    assert "peak memory" in output
-    before, after = re.findall(r"^(?:Before|After): (.*)", output, re.M)
-    assert last < first
-    assert after != before == "The capital of Spain is Madrid."
+    """Two blocks stand for the model, so it only shows that training and judging work."""
+    less = "--iters 4 --steps-per-report 2 --num-layers 2 --learning-rate 1e-3"
+    places = "--model", request.getfixturevalue("two_blocks"), "--adapter-path", tmp_path / "out"
+    output = run_script([*words, *less.split(), *places], tmp_path)
+    first, last = re.findall(r"val loss ([\d.]+)", output)
+    assert float(last) < float(first)
+    assert output.splitlines()[-2].split() == ["loss", first, last]
+    assert "Expected: Ahoy! Paris, captain!" in output
 
 
 def check_test(words, tmp_path, _):
@@ -53,24 +56,41 @@ def check_help(words, tmp_path, _):
     assert "usage: " in run_script([*words, "--help"], tmp_path)
 
 
-def check_rake(words, *_):
-    assert f"task(:{words[1]})" in (ROOT / "Rakefile").read_text()
+def check_rake(words, tmp_path, _):
+    if not shutil.which("rake"):
+        pytest.skip("rake is not installed")
+    assert "usage: " in run_script([*words, "ARGS=--help"], tmp_path)
 
 
 def check_pip(words, *_):
+    """The extra has every package that the commands import."""
     extra = re.fullmatch(r"pip install \.\[(\w+)\]", " ".join(words))[1]
-    assert re.search(rf"^{extra} = \[", (ROOT / "pyproject.toml").read_text(), re.M)
+    wanted, installed = ["mlx-nn-utils"], set()
+    for name in wanted:
+        installed.add(name)
+        for text in metadata.requires(name) or ():
+            need, extras = Requirement(text), {"extra": extra * (name == wanted[0])}
+            if not need.marker or need.marker.evaluate(extras):
+                wanted += {canonicalize_name(need.name)} - set(wanted)
+    source = "".join(file.read_text() for file in ROOT.glob("mlx_nn_utils/**/*.py"))
+    imported = set(re.findall(r"^ *(?:from (?=[\w.]+ import)|import )(\w+)", source, re.M))
+    imported -= {*sys.stdlib_module_names, "datasets"}  # Only data on the hub needs that.
+    packages = metadata.packages_distributions()
+    assert [m for m in imported if installed.isdisjoint(map(canonicalize_name, packages[m]))] == []
 
 
 def check_command(words, tmp_path, request):
+    """Run it on a tiny model, and after a run if it needs one."""
+    pytest.importorskip("mlx_lm.cli_ui")
     patch = request.getfixturevalue("monkeypatch")
-    patch.chdir(ROOT)
+    patch.chdir(tmp_path)
     patch.setattr(check, "WORKLOADS", [])  # tests/commands has the whole check.
-    if words[1] == "lora":
-        pytest.importorskip("mlx_lm.cli_ui")
-        words = [word.replace(SMOL_LM, "tests/stored/tiny-model") for word in words]
-        words += ["--iters", "2", "--num-layers", "2", "--adapter-path", str(tmp_path)]
-    assert cli.main(words[1:]) == 0
+    Path("examples").symlink_to(ROOT / "examples")
+    training = next(each for each in COMMANDS if each[:2] == ["mlx-nn-utils", "lora"])
+    for command in [training] * (words[1] in ("eval", "export")) + [words]:
+        command = [word.replace(SMOL_LM, request.getfixturevalue("small")()) for word in command]
+        less = ["--num-layers", "2", *["--iters", "2"] * ("--iters" in command)]
+        assert cli.main(command[1:] + less * (command[1] == "lora")) == 0
 
 
 CHECKS = {"bin/demo": check_demo, "bin/test": check_test, "bin/parity": check_help}

@@ -44,6 +44,17 @@ def short_of_the_limit() -> Iterator[None]:
 
 
 @contextmanager
+def exact_buffers() -> Iterator[None]:
+    """Reuse no freed buffer until the block ends: an array counts at the size of its buffer."""
+    before = mx.set_cache_limit(0)
+    try:
+        mx.clear_cache()
+        yield
+    finally:
+        mx.set_cache_limit(before)
+
+
+@contextmanager
 def within_working_set() -> Iterator[None]:
     """Keep to the memory that the default device recommends, and wire it, until the block ends.
 

@@ -4,13 +4,13 @@ import gc
 import signal
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import mlx.core as mx
 
 from .._mlx.handles import alias, random_key, set_random_key
-from .._mlx.limits import memory_limit, within_working_set
+from .._mlx.limits import exact_buffers, memory_limit, within_working_set
 from ..offloading.files import ChangedFileError
 from ..planning.plan import BudgetError
 from ..training.update.skips import StalledError
@@ -19,13 +19,17 @@ from .errors import Error
 from .events import Callback, listening
 from .fit import budget_of
 
+_SMALL_BUDGET = 2**27
+"""Below this, the pages by which a reused buffer is larger than its array would show."""
+
 
 @contextmanager
 def running(config: Config, callbacks: Iterable[Callback]) -> Iterator[None]:
     """Keep to the budget and emit to ``callbacks`` in the block, and leave nothing behind."""
-    key = alias(random_key())
+    key, budget = alias(random_key()), budget_of(config)
+    buffers = exact_buffers() if budget < _SMALL_BUDGET else nullcontext()
     try:
-        with listening(callbacks), within_working_set(), memory_limit(budget_of(config)):
+        with listening(callbacks), within_working_set(), memory_limit(budget), buffers:
             yield
     except BudgetError as error:
         raise Error(f"{error} Raise --memory-budget.") from None

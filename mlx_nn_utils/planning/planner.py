@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import trees
-from .._mlx.limits import ceiling, lower_limit, memory_limit
+from .._mlx.limits import ceiling, exact_buffers, lower_limit, memory_limit
 from ..advice import Advice
 from ..modules.ties import Weights
 from ..offloading.weights import on_disk
@@ -198,7 +198,8 @@ class Planner(FixedPlan):
         self.note_peak()
         mx.reset_peak_memory()
         profiler = Profiler(self._model, self._step.compiler)
-        self._measured[shapes] = profiler.costs(partial(self._step.trace, batch))
+        with exact_buffers():
+            self._measured[shapes] = profiler.costs(partial(self._step.trace, batch))
         self._peak = max(self._peak, profiler.peak - self._resident)
         gc.collect()  # Cycles among the recorded calls would hold the weights of this step.
         return self._measured[shapes]

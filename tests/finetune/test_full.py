@@ -3,12 +3,13 @@
 import gc
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from finetuning import adapters, ours, refusal
+from finetuning import adapters, metrics, ours, refusal
 from mlx.utils import tree_flatten
 from scripts import ROOT, run
 from support import active, assert_close
@@ -53,8 +54,7 @@ def test_the_memory_of_mlx_lm_is_enough(kind, accumulation, deep, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["lora", *deep, "--adapter-path", "theirs"])
     theirs = peak_of(lora.main, monkeypatch)
     deep += ["--memory-budget", str(active() + theirs)]
-    # MLX counts a small array at the size of the buffer that it reuses, up to two pages more.
-    assert peak_of(lambda: main(["lora", *deep]), monkeypatch) <= 1.02 * theirs
+    assert peak_of(lambda: main(["lora", *deep]), monkeypatch) <= theirs
     assert adapters("adapters").keys() == adapters("theirs").keys()
 
 
@@ -99,6 +99,20 @@ def test_every_weight_trains_in_8_bits_and_resumes(flags, small):
     assert_close(ours(*flags, "--iters", "4", "--resume"), whole, 0)
     fewer = ours(*flags, "--iters", "2", "--num-layers", "1", folder="fewer")
     assert fewer.keys() == {name for name in base if not re.search(r"layers\.[01]\.", name)}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_weights_follow_the_run_with_master_weights(dtype, flags, small):
+    def progress(*more):
+        ours(*flags, *more)
+        first, last = (line["val_loss"] for line in metrics() if "val_loss" in line)
+        return first - last
+
+    flags += ["--model", small(dtype), "--dtype", "stored", "--fine-tune-type", "full"]
+    flags += ["--learning-rate", "1e-5", "--iters", "30", "--steps-per-eval", "99"]
+    flags += ["--val-batches", "-1", "--max-seq-length", "16"]
+    shutil.copy("train.jsonl", "valid.jsonl")
+    assert progress() == pytest.approx(progress("--master-weights"), rel=0.05)
 
 
 @pytest.mark.exhaustive

@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from finetuning import losses_of_tests, metrics, ours, refusal, row, write_data
+from finetuning import losses_of_tests, metrics, ours, refusal, row, write, write_data
 from mlx.utils import tree_flatten
 from support import assert_close
 
@@ -148,27 +148,39 @@ def with_weights(folder, change, **settings):
 EMBEDDING = "model.embed_tokens.weight"
 
 
-@pytest.mark.parametrize("is_tied", [True, False])
-def test_an_untrained_stop_token_is_refused_and_its_cure_works(is_tied, flags, capsys):
-    def reserve(weights):
-        head = weights[EMBEDDING if is_tied else "lm_head.weight"] = weights[EMBEDDING] + 0
-        head[mx.array([2, 380, 381, 382])] = head.mean(0) + 1e-4 * mx.random.normal((4, 64))
+def reserving(token, head):
+    """Make a token's row of the head like those of three others, as if none had been trained."""
 
-    flags += with_weights(flags[1], reserve, tie_word_embeddings=is_tied)
-    Path("train.jsonl").write_text('{"prompt": "Who?", "completion": "a"}\n' * 2)
-    shutil.copy("train.jsonl", "valid.jsonl")
-    flags += ["--train-on", "replies", "--iters", "30", "--steps-per-eval", "99"]
-    flags += ["--num-layers", "1"]
-    line = refusal(capsys, *flags)
+    def change(weights):
+        rows = weights[head] = weights[EMBEDDING] + 0
+        rows[mx.array([token, 5, 6, 7])] = rows.mean(0) + 1e-4 * mx.random.normal(rows[:4].shape)
+
+    return change
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+@pytest.mark.parametrize("head", [EMBEDDING, "lm_head.weight"])
+def test_an_untrained_stop_token_is_refused(head, kind, flags, capsys):
+    flags += with_weights(flags[1], reserving(2, head), tie_word_embeddings=head == EMBEDDING)
+    line = refusal(capsys, *flags, "--fine-tune-type", kind)
     assert "'<|im_end|>'" in line
     assert "--train-embeddings" in line
-    Path("c.yaml").write_text("lora_parameters: {scale: 1}")
-    ours(*flags, "--train-embeddings", "-c", "c.yaml", "--iters", "40")
+
+
+def test_a_base_model_learns_to_stop_at_an_untrained_token(two_blocks, flags, capsys):
+    """Its template closes a turn with <|im_end|>, but it stops only at <|endoftext|>."""
+    flags += with_weights(str(two_blocks), reserving(0, EMBEDDING), eos_token_id=0)
+    file = Path("changed/tokenizer_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"eos_token": "<|endoftext|>"}))
+    asked = [{"role": "system", "content": "a"}, {"role": "user", "content": "Who?"}]
+    write("train", [{"messages": [*asked, {"role": "assistant", "content": "Ann"}]}])
+    more = "--train-on last --iters 10 --learning-rate 1e-3 --num-layers 1 --val-batches 0"
+    assert "'<|endoftext|>'" in refusal(capsys, *flags, *more.split())
+    ours(*flags, *more.split(), "--train-embeddings")
     model, tokenizer = mlx_lm.load("changed", adapter_path="adapters")
-    asked = [{"role": "user", "content": "Who?"}]
     prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)
-    assert mlx_lm.generate(model, tokenizer, prompt, max_tokens=9) == "a"
-    assert val_losses()[-1] < 0.2  # Among four tokens alike, it would stay above ln 4 / 2.
+    steps = list(mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens=9))
+    assert (steps[0].text, steps[-1].token, steps[-1].finish_reason) == ("Ann", 0, "stop")
 
 
 def test_a_token_beyond_the_embedding_is_refused_by_name(flags, capsys):

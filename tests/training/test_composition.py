@@ -88,7 +88,7 @@ def compare(seed, rank=0):
     model, plain = build(dtype, frozen), build(dtype, frozen)
     if isinstance(plan, str):
         probe = make_train_step(model, loss, make_optimizer(), memory_budget=1, **options)
-        budget = 2**30 if plan == "roomy" else int(1.2 * probe.least_budget(*batches[0]))
+        budget = 2**30 if plan == "roomy" else probe.least_budget(*batches[0])
         step = make_train_step(model, loss, make_optimizer(), memory_budget=budget, **options)
     else:
         step = make_train_step(model, loss, make_optimizer(), remat_policy=plan, **options)
