@@ -8,6 +8,7 @@ or ``vmap``, and makes all its outputs need a gradient if one does.
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -123,13 +124,15 @@ def gradients_before(x: mx.array, weights: Arrays, note: Callable[[mx.array], No
     return custom(lambda inputs: inputs[1:], vjp, jvp, vmap)([x, *weights])
 
 
-def gradient_within(x: mx.array, barriers: Arrays) -> mx.array:
-    """Give ``x``. Its gradient, if it gets one, is taken into the last of ``barriers``."""
+def gradient_within(x: mx.array, barriers: list["weakref.ref[mx.array]"]) -> mx.array:
+    """Give ``x``. Its gradient, if it gets one, is taken into the last of ``barriers``.
+
+    Their graphs hold this node, so a strong reference would be a cycle that is never collected.
+    """
 
     def vjp(_: Arrays, cotangents: Arrays, __: Arrays) -> Arrays:
-        if barriers:
-            overwrite(barriers[-1], barrier([barriers[-1], *cotangents]))
-            barriers.clear()
+        if barriers and (last := barriers.pop()()) is not None:
+            overwrite(last, barrier([last, *cotangents]))
         return cotangents
 
     def jvp(_: Arrays, tangents: Any) -> Arrays:

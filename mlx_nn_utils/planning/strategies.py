@@ -7,6 +7,7 @@ result, and one for its gradients. The step evaluates them one by one. Blocks th
 measured: alone, even where they do not depend on each other, and from an empty queue.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -157,12 +158,13 @@ def in_order(
     floats = list(filter(is_float, trees.leaves(inputs)))[:1]
     weights = list({id(x): x for x in trees.leaves(block.trainable_parameters())}.values())
     handles = weights or (floats if note else [])
-    tapped, own, noted = list(map(alias, handles)), list(map(alias, handles)), list[mx.array]()
+    tapped, own = list(map(alias, handles)), list(map(alias, handles))
+    noted: list[weakref.ref[mx.array]] = []
 
     def note_gradients(milestone: mx.array) -> None:
         if note:
             note(milestone)
-            noted[:] = [milestone] if takes_input else []
+            noted[:] = [weakref.ref(milestone)] if takes_input else []
 
     if takes_input := bool(note and is_kept and floats and weights):
         x = gradient_within(alias(floats[0]), noted)

@@ -1,6 +1,5 @@
 """Training all weights with the lora command, and the memory that it accepts."""
 
-import gc
 import json
 import re
 import shutil
@@ -63,9 +62,10 @@ def test_a_budget_updates_in_backward_and_changes_no_bit(deep, capsys):
     roomy = ours(*deep, folder="roomy")
     assert CHOSEN not in capsys.readouterr().out
     deep += ["--memory-budget", str(active() + 22 * 10**6)]
+    before = active()
     ours(*deep, "--iters", "2")
     assert CHOSEN in capsys.readouterr().out
-    gc.collect()
+    assert active() - before < 4096
     assert_close(ours(*deep, "--resume"), roomy, 0)
     assert CHOSEN in capsys.readouterr().out
 

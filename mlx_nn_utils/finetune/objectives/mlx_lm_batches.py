@@ -120,7 +120,7 @@ class MlxLmBatches(Supervised):
             ignored.update(row.ignored)
             return found
 
-        rows = self._rows[split] = list(each_row(sources, tokenized))
+        rows = self._rows[split] = list(each_row(sources, tokenized, adjustments))
         if 0 < len(rows) < self._config.batch_size:
             raise Error(
                 f"The {split} set has {len(rows)} rows, fewer than --batch-size "
