@@ -19,6 +19,6 @@ if __name__ == "__main__":
     parser.add_argument("--adapter-path", default="build/demo")
     own, others = parser.parse_known_args()
     folder = ["--adapter-path", own.adapter_path]
-    flags = FLAGS.removesuffix(" --overwrite" * ("--resume" in others)).split()
-    status = main(["lora", "--model", SMOL_LM, "--data", str(DATA), *folder, *flags, *others])
+    flags = ["--model", SMOL_LM, "--data", str(DATA), *FLAGS.split(), *others]
+    status = main(["lora", *folder, *flags])
     sys.exit(status or main(["eval", *folder]))

@@ -51,8 +51,7 @@ def contents(folder="adapters"):
 
 
 def ours(*flags, folder="adapters"):
-    again = [] if "--resume" in flags else ["--overwrite"]
-    assert main(["lora", *flags, *again, "--adapter-path", folder]) == 0
+    assert main(["lora", *flags, "--overwrite", "--adapter-path", folder]) == 0
     return adapters(folder)
 
 

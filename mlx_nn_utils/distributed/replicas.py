@@ -23,7 +23,7 @@ from .agreement import agree, from_rank, gather, gather_json
 from .averager import Deferred, GradientAverager
 from .sharded_layers import ShardedLayers
 
-_OCCASIONS = {
+_PHASES = {
     "begin": "begins a train step",
     "step": "computes a train step",
     "update": "ends a train step",
@@ -31,7 +31,7 @@ _OCCASIONS = {
     "save": "calls save",
     "load": "calls load",
 }
-_CODES = {zlib.crc32(name.encode()): action for name, action in _OCCASIONS.items()}
+_CODES = {zlib.crc32(name.encode()): action for name, action in _PHASES.items()}
 _MESSAGE = struct.Struct("=3Id")
 """The phase, whether the rank failed, the digest and the number, in five words."""
 

@@ -65,7 +65,7 @@ def weights_to_save(model: Any, loaded: list[str]) -> Weights:
 
 def options_to_save(model: Any, config: Config) -> dict[str, Any]:
     """Give the contents of ``adapter_config.json``, by which mlx-lm rebuilds the adapters."""
-    options = config.as_json()
+    options = config.as_json() | {"resume": False, "overwrite": False}  # It may serve as --config.
     if config.train_embeddings and config.fine_tune_type != "full":
         inside = {id(adapter): key for b in model.layers for key, adapter in adapters_of(b)}
         keys = {inside.get(id(adapter), path) for path, adapter in adapters_of(model)}

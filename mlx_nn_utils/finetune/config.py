@@ -177,7 +177,7 @@ class Config(_Frozen):
     resume: Switch = False
     """Go on from the last save in the folder, to the same bits."""
     overwrite: Switch = False
-    """Replace the run in the folder, once this one's first save is whole."""
+    """Replace the folder's run once this one's first save is whole. `--resume` overrides it."""
     resume_adapter_file: Text | None = None
     """Start a new run from these trained weights."""
 
@@ -248,8 +248,6 @@ class Config(_Frozen):
     def _contradictions(self) -> Iterable[str]:
         if self.iters and self.epochs:
             yield "--iters and --epochs both say how long to train. Leave one out."
-        if self.resume and self.overwrite:
-            yield "--resume goes on with a run, and --overwrite replaces it. Leave one out."
         if self.train_mode != "sft" and self.mlx_lm_batches:
             yield "mlx-lm has batches only for --train-mode sft. Leave --mlx-lm-batches out."
         if self.train_mode == "sft" and self.beta != Config.model_fields["beta"].default:
@@ -276,7 +274,7 @@ class Config(_Frozen):
 YAML_ONLY = list(Config.model_fields)[list(Config.model_fields).index("lora_parameters") :]
 """The options that have no flag."""
 
-_RIVALS = (("iters", "epochs"), ("mask_prompt", "train_on"), ("resume", "overwrite"))
+_RIVALS = (("iters", "epochs"), ("mask_prompt", "train_on"))
 
 
 def overridden(options: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

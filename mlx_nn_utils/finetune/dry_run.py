@@ -12,7 +12,7 @@ from . import adapters, pretrained
 from .config import Config
 from .data import Dataset
 from .errors import refusing
-from .evaluation.scoring import rows_of
+from .evaluation.scoring import row_sizes
 from .events import Working, emit, note
 from .fit import Forecast, budget_of, estimate_inference, estimate_training
 from .objectives import Objective
@@ -44,7 +44,7 @@ def preview(config: Config, job: Job | None, test: Objective | None) -> None:
         require_known_tokens(load(), tokenizer, sets.values())
         forecasts = {"": estimate_training(load, job.objective, job.config)} if job else {}
         if test:
-            forecasts["The test. "] = estimate_inference(load, rows_of(test, "test"), config)
+            forecasts["The test. "] = estimate_inference(load, row_sizes(test, "test"), config)
     for title, forecast in forecasts.items():
         _describe_memory(title, forecast, budget_of(config))
     note(f"Estimated peak memory: {max(each.peak for each in forecasts.values()) / 1e9:.3f} GB")

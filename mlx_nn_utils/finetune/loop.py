@@ -72,7 +72,7 @@ class Loop:
         self._reports = Reports(self.training, self.objective, state)
         self._loaded = list(adapters.read_trained(Path(start))) if start else []
         self._options = adapters.options_to_save(self.training.model, config)
-        self._options |= {"date": str(state.date)}
+        self._options |= {"run_date": str(state.date), "resume_adapter_file": state.start_file}
         self.writer.begin(state.iteration)
         if state.updates:  # The last run may have died before it wrote its adapters.
             note(f"Going on after iteration {state.iteration} of {self.objective.iterations}.")

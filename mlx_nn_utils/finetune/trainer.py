@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import mlx.core as mx
 from mlx_lm.utils import get_total_parameters
 
 from .. import trees
@@ -21,7 +22,7 @@ from .objectives import Objective, make_objective
 from .optimizers import check_schedule, make_optimizer
 from .ranks import rank_count, today
 from .run import Run, RunWriter, TrainState, files
-from .run.run import Rows
+from .run.run import RowDicts
 from .run.state import RESUME_CURE
 from .run.trackers import require_known_trackers
 from .run.writer import saved_state
@@ -31,8 +32,8 @@ from .vocabulary import require_known_tokens
 
 def train(
     config: Config,
-    train: Rows | None = None,
-    valid: Rows | None = None,
+    train: RowDicts | None = None,
+    valid: RowDicts | None = None,
     reward_funcs: Iterable[Any] | None = None,
     callbacks: Iterable[Callback] = (),
 ) -> Run:
@@ -143,6 +144,7 @@ def _set_up(job: Job) -> Training:
     """Read the weights, fit the step into the budget, and put a resumed run in place."""
     config, objective, state = job
     note(f"Loading {config.model}")
+    mx.reset_peak_memory()
     _describe(model_to_train(job), objective)
     budget, kept = budget_of(config), None
     if state.budget == budget and state.placement and state.fit:

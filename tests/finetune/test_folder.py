@@ -86,6 +86,12 @@ def test_a_failure_while_overwriting_leaves_the_old_run_or_the_new(error, quick,
     assert outcomes == {0, 1}
 
 
+def test_saved_options_serve_as_a_config_and_overwrite_nothing(quick, capsys):
+    expected, again = ours(*quick), ["--train", "-c", "adapters/adapter_config.json"]
+    assert "already holds" in refusal(capsys, *again)
+    assert_close(ours(*again, folder="again"), expected, 0)
+
+
 def test_a_live_run_locks_its_folder(quick, capsys):
     lines = []
 

@@ -151,7 +151,7 @@ def test_rows_without_a_target_are_counted(flags, capsys):
     ("more", "message"),
     [
         ("--memory-budget 6", "such as 6GB"),
-        ("--memory-budget 1MB", "The weights and the optimizer's state take"),
+        ("--memory-budget 500KB", "The weights and the optimizer's state take"),
         ("--num-layers 9", "the model has 3"),
         ("--batch-size 5 --mlx-lm-batches", "valid set has 4 rows"),
         ("--mask-prompt", "Leave --mask-prompt out"),
@@ -167,7 +167,7 @@ def test_rows_without_a_target_are_counted(flags, capsys):
 def test_what_cannot_be_done_is_refused_by_name(more, message, flags, tmp_path, capsys):
     assert main(["lora", *flags, *more.split()]) == 2
     assert message in capsys.readouterr().err
-    assert not list(tmp_path.glob("adapters/*"))
+    assert not (tmp_path / "adapters").exists()
 
 
 def test_adapters_that_do_not_fit_or_train_nothing_leave_the_old_ones(flags, tmp_path, capsys):

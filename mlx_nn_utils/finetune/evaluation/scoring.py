@@ -2,10 +2,12 @@
 
 import gc
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import Error
-from ..fit import Inference, Rows, fit_inference
+from ..events import note
+from ..fit import Inference, RowSizes, fit_inference
 from ..objectives import Objective
 from ..ranks import rank_count
 from ..vocabulary import require_known_tokens
@@ -22,23 +24,27 @@ def score(run: "Run", objective: Objective, split: str) -> dict[str, float]:
 
 def prepare(run: "Run", objective: Objective, split: str) -> None:
     """Show the objective the model that the run started from, if its loss refers to that."""
-    if objective.has_reference:
-        start = fitted(run.with_weights(run.config.resume_adapter_file), objective, split)
-        objective.prepare(start.model, start.loss, is_start=True)
+    if not objective.has_reference:
+        return
+    if (file := run.config.resume_adapter_file) and not Path(file).exists():
+        note(f"The reference is the base model, since {file}, where the run started, is gone.")
+        file = None
+    start = fitted(run.with_weights(file), objective, split)
+    objective.prepare(start.model, start.loss, is_start=True)
 
 
 def fitted(run: "Run", objective: Objective, split: str, generated: int = 0) -> Inference:
     """Read a run's model, with room for rows that generate up to ``generated`` tokens in all."""
     gc.collect()  # The model before must be gone.
     require_known_tokens(run.load_lazily(), objective.tokenizer, [objective.sets[split]])
-    inference = fit_inference(run.load_lazily, rows_of(objective, split, generated), run.config)
+    inference = fit_inference(run.load_lazily, row_sizes(objective, split, generated), run.config)
     objective.rows_at_once = inference.rows * rank_count()
     return inference
 
 
-def rows_of(objective: Objective, split: str, generated: int = 0) -> Rows:
+def row_sizes(objective: Objective, split: str, generated: int = 0) -> RowSizes:
     """Give the sizes of a split's rows."""
-    return Rows(objective.sets[split].sequences, objective.longest(split), generated)
+    return RowSizes(objective.sets[split].sequences, objective.longest(split), generated)
 
 
 def measure(inference: Inference, objective: Objective, split: str) -> dict[str, float]:

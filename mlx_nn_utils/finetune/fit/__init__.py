@@ -5,7 +5,7 @@ There is one chooser. Training gives it measured costs, and all else estimated o
 
 from .choosing import Fit, budget_of
 from .estimated import Forecast, estimate_training
-from .inference import Inference, Rows, estimate_inference, fit_inference
+from .inference import Inference, RowSizes, estimate_inference, fit_inference
 from .measured import Training, fit_training
 from .placements import Placement
 
@@ -14,7 +14,7 @@ __all__ = [
     "Forecast",
     "Inference",
     "Placement",
-    "Rows",
+    "RowSizes",
     "Training",
     "budget_of",
     "estimate_inference",

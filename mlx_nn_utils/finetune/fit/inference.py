@@ -44,7 +44,7 @@ class Inference(NamedTuple):
     prefill: int
 
 
-class Rows(NamedTuple):
+class RowSizes(NamedTuple):
     """The ``sequences`` in a row, their greatest ``length``, and that which generation reaches."""
 
     sequences: int
@@ -52,7 +52,7 @@ class Rows(NamedTuple):
     generated: int = 0
 
 
-def fit_inference(load: Callable[[], Any], rows: Rows, config: Config) -> Inference:
+def fit_inference(load: Callable[[], Any], rows: RowSizes, config: Config) -> Inference:
     """Read the model that ``load`` gives lazily, as far as the budget has room for it."""
     budget = budget_of(config) - mx.get_active_memory()
     choices = placements(model := load(), config.dtype, budget)
@@ -67,13 +67,13 @@ def fit_inference(load: Callable[[], Any], rows: Rows, config: Config) -> Infere
     return Inference(model, chunker.loss, fit.rows, generating, footprint.tokens_at_once(fit))
 
 
-def estimate_inference(load: Callable[[], Any], rows: Rows, config: Config) -> Forecast:
+def estimate_inference(load: Callable[[], Any], rows: RowSizes, config: Config) -> Forecast:
     """Foresee what :func:`fit_inference` would choose."""
     return forecast(load, partial(_Forward, rows=rows, config=config), config)
 
 
 class _Forward(Estimated):
-    def __init__(self, model: Any, placement: Placement, rows: Rows, config: Config) -> None:
+    def __init__(self, model: Any, placement: Placement, rows: RowSizes, config: Config) -> None:
         super().__init__(model, placement, rows.sequences, rows.length)
         self._generated, self._most_rows = rows.generated, rows_on_a_rank(config)
         model.freeze().eval()

@@ -5,15 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from ...lm.losses import NextTokenLoss
 from ..data import Indices, Rendered, Row
 from ..vocabulary import require_learnable
 from .base import Arguments, Key, Objective
-
-_TAIL = 3
-"""A row may end with an end of turn, a line break and a stop token."""
 
 
 class Supervised(Objective):
@@ -37,13 +33,8 @@ class Supervised(Objective):
         return mx.ones((rows, length), mx.int32), mx.ones((rows, length - 1), mx.bool_), None
 
     def prepare(self, model: Any, loss: NextTokenLoss, is_start: bool) -> None:
-        """Check that the model can learn the stop token, and any other that closes a reply."""
-        rows = self.sets["train"]
         if not self._config.resume:
-            special = set(self.tokenizer.get_added_vocab().values())
-            tails = (rows.sequence(int(i))[0][-_TAIL:] for i in np.flatnonzero(~rows.cut)[:1])
-            closing = special.intersection(token for tail in tails for token in tail.tolist())
-            require_learnable(model, loss, self.tokenizer, rows.last_tokens | closing)
+            require_learnable(model, loss, self.tokenizer, self.sets["train"].last_tokens)
 
     @cached_property
     def _max_targets(self) -> dict[int, int]:

@@ -47,8 +47,13 @@ def remove_run_files(folder: Path) -> None:
     for path in run_files(folder):
         path.unlink()
     for name in _SUBFOLDERS:
-        with suppress(OSError):
-            (folder / name).rmdir()
+        remove_if_empty(folder / name)
+
+
+def remove_if_empty(folder: Path) -> None:
+    """Remove a folder that holds nothing."""
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def write_whole(folder: Path, writers: dict[str, Callable[[Path], object]]) -> None:
@@ -65,8 +70,7 @@ def write_whole(folder: Path, writers: dict[str, Callable[[Path], object]]) -> N
     finally:
         for path in partial.iterdir():
             path.unlink()
-        with suppress(OSError):
-            partial.rmdir()
+        remove_if_empty(partial)
 
 
 @contextmanager

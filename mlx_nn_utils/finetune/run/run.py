@@ -20,7 +20,7 @@ from ..objectives import make_objective
 from ..runtime import running
 from . import files, metrics, migrations, replacing
 
-Rows = Iterable[Mapping[str, Any]]
+RowDicts = Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Run:
             for needed in (each for each in (file, folder / files.OPTIONS) if not each.exists()):
                 raise Error(f"{needed} does not exist. Name a folder of adapters.")
             stored = dict(json.loads((folder / files.OPTIONS).read_bytes()))
-            date = datetime.date.fromisoformat(stored.get("date") or str(datetime.date.today()))
+            date = datetime.date.fromisoformat(stored.get("run_date") or str(datetime.date.today()))
         if not (stored.get("model") or options.get("model")):
             raise Error(f"{folder / files.OPTIONS} names no base model. Pass --model.")
         try:
@@ -91,7 +91,7 @@ class Run:
         return model, pretrained.load_tokenizer(config.model, config.trust_remote_code)
 
     def evaluate(
-        self, rows: Rows | None = None, samples: int = 16, *, callbacks: Iterable[Callback] = ()
+        self, rows: RowDicts | None = None, samples: int = 16, *, callbacks: Iterable[Callback] = ()
     ) -> Evaluation:
         """Set the base model beside the trained one, within the memory budget.
 

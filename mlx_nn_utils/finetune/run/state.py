@@ -1,6 +1,7 @@
 """Where a run stands, and whether a command describes the run that was saved."""
 
 import datetime
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -33,6 +34,8 @@ class TrainState(BaseModel):
     """What chat templates take for today."""
     settings: dict[str, Any]
     """The options that a resumed run must have too."""
+    start_file: str | None = None
+    """The trained weights that it started from."""
     data: list[int]
     """The checksums of the tokens."""
     predates_adjustments: bool = False
@@ -65,14 +68,19 @@ class TrainState(BaseModel):
     def start(config: Config, objective: Objective, date: datetime.date) -> "TrainState":
         """Give the state of a new run."""
         settings = settings_of(config) | {"val_batches": objective.batches_of("valid")}
-        return TrainState(date=date, settings=settings, data=objective.checksums())
+        data, start_file = objective.checksums(), config.resume_adapter_file
+        return TrainState(date=date, settings=settings, start_file=start_file, data=data)
 
     def inherited(self, config: Config) -> Config:
         """Give ``config`` what a resumed run keeps without being asked."""
-        kept = {name: True for name in ("mlx_lm_batches", "master_weights") if self.settings[name]}
+        kept: dict[str, Any] = {
+            name: True for name in ("mlx_lm_batches", "master_weights") if self.settings[name]
+        }
         dtype = self.placement.dtype if self.placement else config.dtype
         if config.dtype not in ("auto", dtype):
             raise _other_run("dtype", f"was {dtype!r}")
+        if not config.resume_adapter_file and self.start_file and Path(self.start_file).exists():
+            kept["resume_adapter_file"] = self.start_file
         dropping = tuple(dict.fromkeys([*config.allow_dropping, *self.dropped]))
         return config.model_copy(update=kept | {"dtype": dtype, "allow_dropping": dropping})
 
@@ -96,6 +104,7 @@ class TrainState(BaseModel):
                 raise _other_run("data", "has other tokens")
             note("Some rows give other tokens than when this run was saved. --dry-run lists them.")
         self.data, self.predates_adjustments = now.data, False
+        self.start_file = now.start_file or self.start_file
         if objective.iterations < (done := self.updates * config.grad_accumulation_steps):
             asked = "--epochs makes --iters" if config.epochs else "--iters is"
             raise Error(

@@ -80,8 +80,11 @@ class RunWriter:
         """Lock the folder, and tell whether it holds a run that this one will replace."""
         config, folder = self._config, self.folder
         with refusing(f"Cannot write to --adapter-path {folder}", OSError):
+            is_new = not folder.exists()
             folder.mkdir(parents=True, exist_ok=True)
             self._undo.enter_context(files.locked(folder))
+            if is_new:
+                self._undo.callback(files.remove_if_empty, folder)
             tempfile.TemporaryFile(dir=folder).close()
             replacing.finish(folder)
             is_replacing = not config.resume and files.holds_a_run(folder)
