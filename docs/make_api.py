@@ -1,6 +1,7 @@
-"""Write docs/api.md from the docstrings. Run: python docs/make_api.py"""
+"""Write the API's pages in docs/reference from the docstrings. Run: python docs/make_api.py"""
 
 import ast
+import dataclasses
 import inspect
 import re
 import textwrap
@@ -11,29 +12,30 @@ from typing import Any
 
 import mlx_nn_utils
 
-PAGE = Path(__file__).with_name("api.md")
-INTRODUCTION = """# API reference
-
-<!-- Written by make_api.py from the docstrings. Edit those. -->
-
-Everything here is exported by `mlx_nn_utils`; its submodules other than `lm`, `optimizers` and
-`policies` are private. A *tree* is dicts, lists and tuples, nested in any way. The commands have
-their own pages: [`lora`](fine-tuning.md) and [`check`](devices.md#the-check-command).
-"""
+FOLDER = Path(__file__).with_name("reference")
+NOTICE = "<!-- Written by make_api.py from the docstrings. Edit those. -->"
+INTRODUCTION = """`mlx_nn_utils` exports all of this. Its other submodules are private, except
+[`finetune`](finetune.md). A *tree* is dicts, lists and tuples, nested in any way. `help()` shows
+examples too."""
 TOPICS = {
-    "training": "[Training](train-step.md)",
-    "planning": "[Memory budgets](memory-budget.md)",
-    "offloading": "[Weights on disk](offloading.md)",
-    "optimizers": "[8-bit optimizers](optimizers.md)",
-    "lm": "[Language models](language-models.md)",
-    "recompute": "[Recomputation](recomputation.md)",
-    "policies": "[Policies](recomputation.md#policies)",
-    "state": "[What is followed](state.md)",
-    "chunking": "[Chunks and cut points](chunks-and-scans.md)",
+    "training": "Training",
+    "planning": "Memory budgets",
+    "offloading": "Weights on disk",
+    "optimizers": "8-bit optimizers",
+    "lm": "Language models",
+    "recompute": "Gradient checkpointing",
+    "policies": "Policies",
+    "state": "Python state",
+    "chunking": "Chunks and cut points",
     "trees": "Trees",
-    "distributed": "[Running distributed](distributed.md)",
-    "mirror": "[The gem's twins](mapping.md)",
+    "distributed": "Distributed training",
+    "mirror": "The gem's twins",
 }
+PUBLIC = {
+    "Config": {"replace"},
+    "Run": {"open", "config", "folder", "metrics", "load", "evaluate", "export"},
+}
+"""The members that users may rely on, of the classes that have others too."""
 
 
 def exports() -> Iterator[tuple[str, Any]]:
@@ -59,11 +61,9 @@ def markdown(value: Any) -> str:
     parts = [first.strip()]
     for title, indented in zip(rest[::2], rest[1::2], strict=True):
         body = textwrap.dedent(indented).strip()
-        if title == "Example":
-            parts.append(f"```pycon\n{body}\n```")
-        elif title == "Returns":
+        if title == "Returns":
             parts.append(f"Returns: {body}")
-        else:
+        elif title != "Example":
             items = re.sub(r"^(\S+):", r"- `\1`:", body, flags=re.M).replace("\n    ", "\n  ")
             parts.append(items if title == "Args" else f"{title}:\n\n{items}")
     return "\n\n".join(parts)
@@ -82,23 +82,31 @@ def fields(cls: type) -> str:
 
 def entry(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}"
-    is_class = inspect.isclass(value)
+    is_class, public = inspect.isclass(value), PUBLIC.get(name)
     if not is_class or re.search(r"^ +Args:", value.__doc__, re.M):
         yield f"`{signature(name, value)}`"
-    yield markdown(value)
+    text = markdown(value)
+    for field in dataclasses.fields(value) if public and dataclasses.is_dataclass(value) else ():
+        if public and field.name not in public:
+            text = re.sub(rf"\n- `{field.name}`.*", "", text)
+    yield text
     if hasattr(value, "_fields"):
         yield fields(value)
-    for key, member in vars(value).items() if is_class else ():
-        is_public = (key[0] != "_" or key == "__call__") and member.__doc__
-        if is_public and (inspect.isfunction(member) or isinstance(member, property)):
-            label = f"{name}.{key}"
-            yield f"**`{label if isinstance(member, property) else signature(label, member)}`**"
-            yield markdown(member)
+    for key in vars(value) if is_class else ():
+        if key in public if public else key[0] != "_" or key == "__call__":
+            yield from member(f"{name}.{key}", getattr(value, key))
 
 
-def page() -> str:
+def member(label: str, value: Any) -> Iterator[str]:
+    is_callable = inspect.isfunction(value) or inspect.ismethod(value)
+    if value.__doc__ and (is_callable or isinstance(value, property)):
+        yield f"**`{signature(label, value) if is_callable else label}`**"
+        yield markdown(value)
+
+
+def api_page() -> str:
     found = sorted(exports(), key=lambda item: (inspect.isclass(item[1]), item[0]))
-    parts = [INTRODUCTION.strip()]
+    parts = ["# The library's API", NOTICE, INTRODUCTION]
     for place, title in TOPICS.items():
         parts.append(f"## {title}")
         for name, value in found:
@@ -106,5 +114,22 @@ def page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def finetune_page() -> str:
+    from mlx_nn_utils import finetune  # It needs the lora extra, unlike the rest.
+
+    parts = ["# The API of `finetune`", NOTICE, "## Functions and classes"]
+    for name in sorted(set(finetune.__all__) - {"events"}, key=lambda name: (name.istitle(), name)):
+        parts += entry(name, getattr(finetune, name))
+    kinds = (each for each in vars(finetune.events).values() if dataclasses.is_dataclass(each))
+    lines = (
+        f"- `{signature(kind.__name__, kind)}`: {markdown(kind).splitlines()[0]}"
+        for kind in kinds
+        if isinstance(kind, type) and not kind.__subclasses__()
+    )
+    parts += ["## Events", "Callbacks get these classes of `finetune.events`.", "\n".join(lines)]
+    return "\n\n".join(parts) + "\n"
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    (FOLDER / "api.md").write_text(api_page())
+    (FOLDER / "finetune.md").write_text(finetune_page())

@@ -24,7 +24,7 @@ _CASE_FIELDS = {"name": str, "about": str, "result": object, "raises": bool, **_
 
 @dataclass(frozen=True)
 class Case:
-    """One program that both languages run. docs/case-format.md describes the fields."""
+    """One program that both languages run. docs/ruby/case-format.md describes the fields."""
 
     name: str
     file: Path

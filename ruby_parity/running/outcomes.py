@@ -1,7 +1,7 @@
 """What one rank saw while it ran a case.
 
 An outcome is a JSON object with `result` or `error`, and the trace: `calls` and `averages`.
-docs/case-format.md describes it. Its `message` is for people, and is never compared or stored.
+docs/ruby/case-format.md describes it. Its `message` is for people, and is never compared or stored.
 """
 
 from collections.abc import Callable, Sequence

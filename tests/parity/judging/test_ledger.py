@@ -31,7 +31,7 @@ def test_the_listed_python_result_is_the_independent_truth(truth, case):
 
 
 def test_the_divergences_page_names_every_entry(request):
-    page = (request.config.rootpath / "docs" / "divergences.md").read_text(encoding="utf-8")
+    page = (request.config.rootpath / "docs/ruby/divergences.md").read_text(encoding="utf-8")
     assert [name for name in ENTRIES if f"`{name.partition('/')[2]}`" not in page] == []
 
 

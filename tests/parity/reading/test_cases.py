@@ -13,7 +13,7 @@ def test_the_built_in_cases_are_many_and_all_different():
 
 
 def test_the_case_format_page_lists_every_word(request):
-    page = (request.config.rootpath / "docs" / "case-format.md").read_text(encoding="utf-8")
+    page = (request.config.rootpath / "docs/ruby/case-format.md").read_text(encoding="utf-8")
     assert [word for word in vocabulary.WORDS if not re.search(rf'[`"]{word}[`"]', page)] == []
 
 
