@@ -52,10 +52,7 @@ def accuracy(folder: Path) -> Iterator[Figure]:
     options = {"iters": 24, "batch_size": 2, "num_layers": 8, "learning_rate": 3e-5}
     places = {"model": folder / "widened", "data": folder, "adapter_path": folder / "adapters"}
     finetune.train(finetune.Config(**options, **places, train_on="replies"))
-    yield from compare(folder / "adapters", folder / "base", folder / "ours", tokenizer, rows)
-
-
-def compare(adapters: Path, base: Path, to: Path, tokenizer: Any, rows: Any) -> Iterator[Figure]:
+    adapters, base, to = (folder / name for name in ("adapters", "base", "ours"))
     finetune.Run.open(adapters, model=str(base)).export(to, bits=4)
     render = tokenizer.apply_chat_template
     task = [(render(row), len(render(row[:-1], add_generation_prompt=True))) for row in rows]
@@ -83,7 +80,7 @@ def compare(adapters: Path, base: Path, to: Path, tokenizer: Any, rows: Any) -> 
 
 
 def size(folder: Path) -> Iterator[Figure]:
-    """Export random Llamas with adapters in half of their blocks, as 16 of 32 is the default."""
+    """Export random Llamas with adapters in the last quarter of their blocks."""
     _write_tickets(folder, train=4, valid=1)
     seconds = {}
     for blocks in (8, 32):
@@ -171,15 +168,13 @@ def _save_random_run(folder: Path, blocks: int) -> int:
     utils.save_config(config | {"quantization": _FOUR_BITS}, folder / "base/config.json")
     for file in (Path(__file__).parents[1] / "tests/stored/tiny-model").glob("tokenizer*"):
         shutil.copy(file, folder / "base")
-    del model.layers[: blocks // 2]
+    adapted = blocks // 4
+    del model.layers[:-adapted]
     (adapters := folder / "adapters").mkdir()
-    trained: Any = {"model": {"layers": [{}] * (blocks // 2) + _adapters_of(model)}}
+    layers: list[Any] = [block.trainable_parameters() for block in with_lora(model).layers]
+    trained: Any = {"model": {"layers": [{}] * (blocks - adapted) + layers}}
     mx.save_safetensors(str(adapters / "adapters.safetensors"), dict(tree_flatten(trained)))
     lora = {"rank": 8, "scale": 20.0, "dropout": 0.0}
-    options = {"model": str(folder / "base"), "num_layers": blocks // 2, "lora_parameters": lora}
+    options = {"model": str(folder / "base"), "num_layers": adapted, "lora_parameters": lora}
     (adapters / "adapter_config.json").write_text(json.dumps(options))
     return sum(file.stat().st_size for file in (folder / "base").glob("*.safetensors"))
-
-
-def _adapters_of(model: Any) -> list[Any]:
-    return [block.trainable_parameters() for block in with_lora(model).layers]

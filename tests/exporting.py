@@ -17,13 +17,18 @@ utils = pytest.importorskip("mlx_lm.utils")
 finetune = pytest.importorskip("mlx_nn_utils.finetune", exc_type=ImportError)
 
 WORDS = (ROOT / "LICENSE").read_text().split()
-SIZES = {"vocab_size": 384, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+SETTINGS = _COMMON | {
+    "vocab_size": 384,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "head_dim": 16,
+}
 
 
 def save_base(kind="tied", bits=4, dtype=mx.bfloat16, mode="affine", spared=None, **changes):
     """Write a random model to base/. ``spared`` gives some layers other settings, by their name."""
     family, settings = KINDS.get(kind, (kind, {}))
-    config = {"model_type": family, **_COMMON, **SIZES, **settings, "eos_token_id": 2, **changes}
+    config = {"model_type": family, **SETTINGS, **settings, "eos_token_id": 2, **changes}
     model_class, args_class = utils._get_classes(config)
     mx.random.seed(0)
     model = model_class(args_class.from_dict(config))

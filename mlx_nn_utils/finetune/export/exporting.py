@@ -69,7 +69,7 @@ def export(
         with target.draft() as draft:
             peft.write_adapter(draft, run, base_folder)
             target.publish(draft)
-        return Exported(target.path, peft.usage(target.path, config.model))
+        return Exported(target.path, peft.usage(target.path, config, base_folder))
 
     load_base = partial(pretrained.load_lazily, config.model, config.trust_remote_code)
     tokenizer = pretrained.load_tokenizer(config.model, config.trust_remote_code)

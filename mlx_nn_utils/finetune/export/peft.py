@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_lm import utils
 
 from ...training.checkpoints.storage import write_arrays
+from ..config import Config
 from ..errors import Error
 from ..events import note
 from .layers import EMBEDDINGS, Update, layers_of
@@ -75,13 +76,14 @@ def write_adapter(folder: Path, run: "Run", base: Path) -> None:
         )
 
 
-def usage(path: Path, model: str) -> dict[str, str]:
-    """Give the lines that load the adapter."""
-    serve = ["vllm", "serve", model, "--enable-lora", "--lora-modules", f"tuned={path}"]
-    return {
-        "PEFT": f"model = peft.PeftModel.from_pretrained(base_model, {str(path)!r})",
-        "vLLM": shlex.join(serve),
-    }
+def usage(path: Path, config: Config, base: Path) -> dict[str, str]:
+    """Give the lines that load the adapter. vLLM takes no DoRA."""
+    lines = {"PEFT": f"model = peft.PeftModel.from_pretrained(base_model, {str(path)!r})"}
+    if config.fine_tune_type == "lora":
+        model = "ORIGINAL_MODEL" if "quantization" in utils.load_config(base) else config.model
+        serve = ["vllm", "serve", model, "--enable-lora", "--lora-modules", f"tuned={path}"]
+        lines["vLLM"] = shlex.join(serve)
+    return lines
 
 
 def _arrays_of(path: str, update: Update, is_embedding: bool, is_tied: bool) -> Arrays:

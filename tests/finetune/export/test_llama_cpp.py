@@ -12,7 +12,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from exporting import WORDS, export, loaded, model_in, save_base, save_run, utils
+from exporting import SETTINGS, WORDS, export, loaded, model_in, save_base, save_run, utils
 from scripts import free_port
 
 SERVER = shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))
@@ -77,7 +77,11 @@ def sentencepiece(tokenizer_class, **settings):
             remove_extra_whitespaces=False,
             control_symbols=SPECIAL[3:],
         )
-    return {"tokenizer_class": tokenizer_class, "add_bos_token": True, **settings}
+    return {
+        "tokenizer_class": tokenizer_class,
+        "add_bos_token": True,
+        "start": "{{ bos_token }}",
+    } | settings
 
 
 FAST = "PreTrainedTokenizerFast"
@@ -89,7 +93,7 @@ GEMMA |= {"rope_local_base_freq": 30.0, "rope_scaling": {"rope_type": "linear", 
 CASES = {
     "Llama 3": ("tied", {"rope_scaling": LLAMA_3_ROPE}, lambda: byte_level(FAST, LLAMA_3)),
     "SmolLM": ("tied", {"attention_bias": True}, lambda: byte_level(FAST, digits=True)),
-    "Llama 2": ("untied", {}, lambda: sentencepiece("LlamaTokenizer", legacy=True)),
+    "Llama 2": ("untied", {}, lambda: sentencepiece("LlamaTokenizer", legacy=True, start="")),
     "Mistral": ("mistral", {}, lambda: sentencepiece("LlamaTokenizer", legacy=False)),
     "Mistral Nemo": ("mistral", {"head_dim": 32}, lambda: byte_level(FAST, TEKKEN)),
     "Qwen2": ("qwen2", {"rope_scaling": YARN}, lambda: byte_level("Qwen2Tokenizer")),
@@ -99,6 +103,11 @@ CASES = {
         lambda: byte_level("GPT2Tokenizer"),
     ),
     "Gemma 3": ("gemma3_text", GEMMA, lambda: sentencepiece("GemmaTokenizer")),
+    "Gemma 3 with images": (
+        "gemma3",
+        {"text_config": {"model_type": "gemma3_text", **SETTINGS, **GEMMA}},
+        lambda: sentencepiece("GemmaTokenizer"),
+    ),
 }
 
 
@@ -144,8 +153,7 @@ def assert_runs_alike(ask, model, tokenizer, tolerance):
 
 def set_tokenizer(settings):
     file = Path("base/tokenizer_config.json")
-    start = "{{ bos_token }}" if settings.get("add_bos_token") else ""
-    template = start + json.loads(file.read_text())["chat_template"]
+    template = settings.pop("start", "") + json.loads(file.read_text())["chat_template"]
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<unk>"}
     names |= {"mask_token": "<unk>", "extra_special_tokens": SPECIAL[3:]}
     file.write_text(json.dumps({**names, "chat_template": template, **settings}))

@@ -34,6 +34,14 @@ def test_each_layer_computes_what_it_does_in_mlx_lm(kind):
     assert not arrays
 
 
+def test_a_base_that_only_mlx_reads_is_not_recommended_to_vllm():
+    save_base()
+    save_run()
+    result = export("out", "peft", notes=(notes := []))
+    assert result.usage["vLLM"].startswith("vllm serve ORIGINAL_MODEL ")
+    assert "transformers cannot read it" in notes[0]
+
+
 def test_a_tied_embedding_gives_its_update_to_the_head_too():
     save_base(bits=None)
     save_run(0.1, keys=["model.embed_tokens"])

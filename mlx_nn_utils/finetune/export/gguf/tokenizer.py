@@ -119,11 +119,19 @@ def _adds_a_space(tokenizer: Any) -> bool:
     return "▁" in "".join(tokenizer.tokenize(f"{before or ''}a"))
 
 
+def _adds_bos(tokenizer: Any) -> bool:
+    """llama.cpp would add it to chats too, which were trained as their template has them."""
+    texts = [tokenizer.encode("a")]
+    if tokenizer.chat_template:
+        texts.append(tokenizer.apply_chat_template([{"role": "user", "content": "a"}]))
+    return all(tokens[0] == tokenizer.bos_token_id for tokens in texts)
+
+
 def _add_special_tokens(writer: GGUFWriter, tokenizer: Any, size: int) -> None:
     for kind in ("bos", "unk", "pad"):
         if (index := getattr(tokenizer, f"{kind}_token_id")) is not None and index < size:
             getattr(writer, f"add_{kind}_token_id")(index)
-    writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+    writer.add_add_bos_token(_adds_bos(tokenizer))
     known = {index for index in tokenizer.eos_token_ids if index is not None and index < size}
     stops = sorted(known, key=lambda index: (index != tokenizer.eos_token_id, index))
     writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # Ollama's own list.
