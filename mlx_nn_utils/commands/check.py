@@ -85,6 +85,9 @@ def _print_budget() -> list[str]:
     except RuntimeError as error:
         print(f"A memory budget is refused: {error}")
         return []
+    except Exception:
+        traceback.print_exc()
+        return ["a step under a memory budget could not run"]
     verdict = "kept" if peak <= budget / 2**20 else "exceeded"
     print(f"A memory budget is {verdict}: a step took {peak:.1f} MiB of {budget / 2**20:.1f}.")
     return [] if verdict == "kept" else ["a memory budget is exceeded"]

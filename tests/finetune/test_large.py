@@ -137,9 +137,10 @@ def test_long_test_rows_keep_to_the_budget_and_the_dry_run_counts_them(flags, ca
     assert tight == roomy
 
 
-def test_eval_keeps_to_a_budget_below_the_weights(flags, deep):
+def test_eval_keeps_to_a_budget_below_the_weights(flags, deep, monkeypatch):
     from mlx_nn_utils.finetune import Run
 
+    monkeypatch.setattr("mlx_nn_utils.finetune.evaluation.comparing._SPARE_TOKENS", 0)
     rows = [{"prompt": word, "completion": "a"} for word in WORDS[:3]]
     ours(*flags, "--max-seq-length", "64", "--iters", "1")
     expected = Run.open("adapters").evaluate(rows, samples=0)
