@@ -21,6 +21,7 @@ from .vocabulary import vocabulary_layers, vocabulary_size
 Weights = dict[str, mx.array]
 
 _ADAPTER_WEIGHTS = ("lora_a", "lora_b", "m")
+_NUDGE = 1e-7
 
 
 def for_training(model: Any, config: Config) -> Any:
@@ -124,7 +125,11 @@ def _add_adapters(model: Any, config: Config) -> None:
         with refusing(problem, AttributeError, TypeError, ValueError, cure=cure):
             keys = [path for path, layer in vocabulary_layers(model) if "lora_a" not in layer]
             linear_to_lora_layers(model, 1, settings | {"keys": keys}, is_dora)
-            vocabulary_size(model)  # Some models reach into the layer, and fail.
+            layers = vocabulary_layers(model)  # Some models reach into the layer, and fail.
+        for _, layer in layers if is_dora else ():
+            # DoRA divides by the norm of each row, and that of a reserved token may be 0.
+            layer.lora_b = _NUDGE * mx.random.normal(layer.lora_b.shape)
+            layer.m = _row_norms(layer)
     if not _trainable(model):
         raise Error("No key in lora_parameters names a layer, so nothing would be trained.")
 

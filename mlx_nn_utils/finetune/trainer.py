@@ -103,7 +103,7 @@ def prepare(config: Config, rows: Sources) -> Job:
         if config.keep_best or config.patience:
             raise Error("--keep-best and --patience need validation. Put valid.jsonl into --data.")
         if not sources["valid"]:
-            note("There is no validation set, so nothing shows whether the model overfits.")
+            note("There is no validation set (valid.jsonl), so overfitting will not show.")
     check_schedule(config, objective.iterations)
     if saved:
         saved.go_on(config, objective)

@@ -162,6 +162,20 @@ def test_an_untrained_stop_token_is_refused(head, kind, flags, capsys):
     assert "--train-embeddings" in line
 
 
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+def test_rows_of_zeros_in_the_head_are_refused_and_their_cure_trains(kind, flags, capsys):
+    def blank(weights):
+        weights[EMBEDDING][mx.array([0, 2, 5])] = 0
+
+    flags += [*with_weights(flags[1], blank), "--fine-tune-type", kind, "--learning-rate", "1e-3"]
+    assert "--train-embeddings" in refusal(capsys, *flags)
+    ours(*flags, "--train-embeddings")
+    base, tuned = (mlx_lm.load("changed", adapter_path=path) for path in (None, "adapters"))
+    expected = [plain_loss(*each, range(6, 10)) for each in (base, tuned)]
+    assert val_losses()[::2] == pytest.approx(expected, abs=1e-4)
+    assert tuned[0](mx.array([[7, 8]]))[0, :, 2].all()
+
+
 def test_a_base_model_learns_to_stop_at_an_untrained_token(two_blocks, flags, capsys):
     """Its template closes a turn with <|im_end|>, but it stops only at <|endoftext|>."""
     flags += with_weights(str(two_blocks), reserving(0, EMBEDDING), eos_token_id=0)
