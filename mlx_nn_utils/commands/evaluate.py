@@ -13,6 +13,8 @@ from .options import add_flags, given_flags, naming_flags
 
 _SHARES = ("exact_match", "accuracy")
 _LONGEST_PROMPT = 400
+_START = b'{\n  "split": '
+"""How a result begins, in its file."""
 
 
 def run(words: list[str]) -> None:
@@ -27,6 +29,8 @@ def run(words: list[str]) -> None:
     folder, samples, file = flags.pop("adapter_path"), flags.pop("samples"), flags.pop("json", None)
     if file and (file.is_dir() or not file.parent.is_dir()):
         raise Error(f"Cannot write --json {file}. Name a file in a folder that exists.")
+    if file and file.is_file() and not file.read_bytes().startswith(_START[: file.stat().st_size]):
+        raise Error(f"--json {file} would replace a file that eval did not write. Name another.")
     with naming_flags():
         result = Run.open(folder, **flags).evaluate(samples=samples)
     note(format_evaluation(result))

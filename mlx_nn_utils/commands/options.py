@@ -1,7 +1,6 @@
 """Reading the options of a config from flags and from a YAML file."""
 
 import argparse
-import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from ..finetune.config import YAML_ONLY, Config, InvalidOption, flag, overridden
+from ..finetune.config import YAML_ONLY, Config, InvalidOption, flag, nearest_option, overridden
 from ..finetune.errors import Error, refusing
 from ..finetune.events import warn
 
@@ -42,7 +41,7 @@ def with_file(flags: dict[str, Any], path: str | None, verbs: Iterable[str]) -> 
     written = {str(key).replace("-", "_"): x for key, x in loaded.items() if x is not None}
     known = [*Config.model_fields, *verbs]
     for key in written.keys() - {*known, "config"}:
-        for near in difflib.get_close_matches(key, known, 1, cutoff=0.75):
+        if near := nearest_option(key):
             raise Error(f"{path}: {key} is no option. Did you mean {near}?")
         warn(f"{path}: {key} is no option of this command, and is ignored.")
     try:

@@ -37,6 +37,8 @@ class Bar:
         match event:
             case events.Working(task, done, total):
                 self._work(task, done, total)
+            case events.Downloading():
+                self._progress.stop()
             case events.Planned(iterations=iterations):
                 self._iterations = iterations
             case events.Updated():

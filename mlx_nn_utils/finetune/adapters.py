@@ -16,7 +16,7 @@ from ..modules.adapters import adapters_of, wrapped_key
 from ..offloading.weights import readable
 from .config import Config
 from .errors import Error, refusing
-from .vocabulary import vocabulary_layers, vocabulary_size
+from .vocabulary import vocabulary_layers
 
 Weights = dict[str, mx.array]
 
@@ -66,7 +66,8 @@ def weights_to_save(model: Any, loaded: list[str]) -> Weights:
 
 def options_to_save(model: Any, config: Config) -> dict[str, Any]:
     """Give the contents of ``adapter_config.json``, by which mlx-lm rebuilds the adapters."""
-    options = config.as_json() | {"resume": False, "overwrite": False}  # It may serve as --config.
+    options = config.as_json()
+    options.update(resume=False, overwrite=False)  # The file may serve as a --config.
     if config.train_embeddings and config.fine_tune_type != "full":
         inside = {id(adapter): key for b in model.layers for key, adapter in adapters_of(b)}
         keys = {inside.get(id(adapter), path) for path, adapter in adapters_of(model)}

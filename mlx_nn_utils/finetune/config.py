@@ -295,13 +295,23 @@ def _first_fault(error: ValidationError) -> Error:
     name, *keys = (str(key) for key in fault["loc"] if key != "[key]")
     inner = "".join(f".{key}" for key in keys)
     if fault["type"] == "extra_forbidden":
-        owner: Any = {"lora_parameters": LoraParameters, "lr_schedule": LearningRateSchedule}
-        known = list((owner[name] if keys else Config).model_fields)
-        near = difflib.get_close_matches([name, *keys][-1], known, 1) or known[:5]
-        return InvalidOption(name, f"{inner} is no option. Did you mean {' or '.join(near)}?")
+        return InvalidOption(name, f"{inner} is no option. {_suggestion([name, *keys][-1])}")
     if fault["type"] == "missing":
         return InvalidOption(name, f" needs the key {keys[-1]}.")
     wanted = cause or "a mapping, such as {key: value}"
     if fault["type"] == "literal_error":
         wanted = "one of " + fault["ctx"]["expected"].replace("'", "").replace(" or ", ", ")
     return InvalidOption(name, f"{inner} cannot be {fault['input']!r}: it must be {wanted}.")
+
+
+def nearest_option(key: str) -> str | None:
+    """Give the option that a misspelt or misplaced ``key`` probably means."""
+    places = {key: f"lora_parameters.{key}" for key in LoraParameters.model_fields}
+    places |= {key: f"lr_schedule.{key}" for key in LearningRateSchedule.model_fields}
+    places |= {name: name for name in Config.model_fields} | {"lr": "learning_rate"}
+    return next((places[near] for near in difflib.get_close_matches(key, places, 1, 0.66)), None)
+
+
+def _suggestion(key: str) -> str:
+    near = nearest_option(key)
+    return f"Did you mean {near}?" if near else "docs/reference/options.md lists them."

@@ -30,6 +30,13 @@ class Working(Event):
 
 
 @dataclass(frozen=True)
+class Downloading(Event):
+    """A model is looked up on the hub, whose client shows its own progress."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Planned(Event):
     """The run fits into its ``budget`` of bytes as ``text`` says, and starts at ``iteration``."""
 
@@ -97,7 +104,8 @@ _callbacks: ContextVar[tuple[Callback, ...]] = ContextVar("callbacks", default=(
 @contextmanager
 def listening(callbacks: Iterable[Callback]) -> Iterator[None]:
     """Call ``callbacks`` with each event that this thread emits in the block."""
-    token = _callbacks.set((*callbacks, *_callbacks.get()))
+    own = (callbacks,) if callable(callbacks) else tuple(callbacks)
+    token = _callbacks.set((*own, *_callbacks.get()))
     try:
         yield
     finally:

@@ -65,7 +65,10 @@ class Loop:
                     note("Stopped. Add --resume to the same command to go on.")
                     raise KeyboardInterrupt
         if state.iteration < last:
-            note(f"Stopping early: no lower val loss in {config.patience} tries.")
+            note(
+                f"Stopping early: no lower val loss in {config.patience} tries. To go on, raise "
+                "--patience and add --resume."
+            )
 
     def _begin(self) -> None:
         config, state, start = self.config, self.state, self.config.resume_adapter_file

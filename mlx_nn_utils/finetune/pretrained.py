@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Callable
 from fnmatch import fnmatch
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,12 @@ _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\.safetensors)")
 
 def folder_of(name: str, with_weights: bool = True) -> Path:
     """Give the folder of a model, which is downloaded if ``name`` is no folder here."""
+    return Path(name) if Path(name).exists() else _downloaded(name, with_weights)
+
+
+@cache  # A run loads its model several times, and must find the same revision.
+def _downloaded(name: str, with_weights: bool) -> Path:
+    events.emit(events.Downloading(name))
     patterns = [p for p in utils.DEFAULT_ALLOW_PATTERNS if with_weights or "safetensors" not in p]
     cure = (
         "Name a folder or a model on the Hugging Face Hub. If the name is right, check the "

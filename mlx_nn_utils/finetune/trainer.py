@@ -1,7 +1,6 @@
 """The order of a run: all that can be refused comes before the weights are read."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from . import adapters, pretrained
 from .config import Config
 from .data import Sources, WouldDrop, find_sources, require, source_of_rows
 from .errors import Error
-from .events import Callback, Planned, emit, listening, note, warn
+from .events import Callback, Planned, emit, listening, note
 from .fit import Training, budget_of, fit_training
 from .loop import Loop
 from .objectives import Objective, make_objective
@@ -23,6 +22,7 @@ from .optimizers import check_schedule, make_optimizer
 from .ranks import rank_count, today
 from .run import Run, RunWriter, TrainState, files
 from .run.run import RowDicts
+from .run.starting import fitting_its_start
 from .run.state import RESUME_CURE
 from .run.trackers import require_known_trackers
 from .run.writer import saved_state
@@ -87,7 +87,13 @@ def prepare(config: Config, rows: Sources) -> Job:
     make_optimizer(config)
     require_known_trackers(config)
     saved = saved_state(Path(config.adapter_path)) if config.resume else None
-    config = _with_trained_scale(saved.inherited(config) if saved else config, saved)
+    if saved:
+        config = fitting_its_start(
+            saved.inherited(config), saved.settings["lora_parameters"]["scale"]
+        )
+        saved.require_same_options(config)
+    else:
+        config = fitting_its_start(config)
     date = saved.date if saved else today()
     while True:
         sources = rows or find_sources(config, ("train", "valid"))
@@ -101,7 +107,10 @@ def prepare(config: Config, rows: Sources) -> Job:
             config = saved.inherited(config)
     if not objective.held_out("valid"):
         if config.keep_best or config.patience:
-            raise Error("--keep-best and --patience need validation. Put valid.jsonl into --data.")
+            raise Error(
+                "--keep-best and --patience need validation. Put valid.jsonl into --data, or in "
+                "Python pass valid."
+            )
         if not sources["valid"]:
             note("There is no validation set (valid.jsonl), so overfitting will not show.")
     check_schedule(config, objective.iterations)
@@ -114,30 +123,6 @@ def model_to_train(job: Job, load: Any = pretrained.load_lazily) -> Any:
     """Give the model with what it trains, and with its weights not yet read."""
     model = adapters.for_training(load(job.config.model, job.config.trust_remote_code), job.config)
     return job.objective.set_mode(model)
-
-
-def _with_trained_scale(config: Config, saved: TrainState | None) -> Config:
-    """Give adapters that are trained further their own scale."""
-    file, lora = config.resume_adapter_file, config.lora_parameters
-    if file is None or config.fine_tune_type == "full":
-        return config
-    scale = saved.settings["lora_parameters"]["scale"] if saved else None
-    if not saved:
-        adapters.read_trained(Path(file), "--resume-adapter-file ")
-        with suppress(Error):
-            trained = Run.open(file, model=config.model).config
-            scale = (
-                lora.scale if trained.fine_tune_type == "full" else trained.lora_parameters.scale
-            )
-    if scale is None and not lora.has_scale:
-        raise Error(
-            f"No {files.OPTIONS} beside {file} gives the scale that it was trained with. Put that "
-            "file there, or set scale in lora_parameters (mlx-lm's default is 20)."
-        )
-    if scale in (None, lora.scale):
-        return config
-    warn(f"Using the scale {scale} that the adapters were trained with, not {lora.scale}.")
-    return config.model_copy(update={"lora_parameters": lora.model_copy(update={"scale": scale})})
 
 
 def _set_up(job: Job) -> Training:

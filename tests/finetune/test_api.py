@@ -88,6 +88,21 @@ def test_an_opened_run_has_its_options_and_loads_as_in_mlx_lm(config):
     assert_close(run.load()[0](tokens), load(config.model, adapter_path="adapters")[0](tokens), 0)
 
 
+def test_a_run_whose_folder_was_overwritten_says_so(config):
+    old = finetune.train(config := config.replace(iters=1))
+    finetune.train(config.replace(overwrite=True, lora_parameters={"scale": 2}))
+    with pytest.raises(finetune.Error, match="has been replaced"):
+        old.evaluate()
+
+
+def test_a_model_on_the_hub_is_looked_up_once_for_its_tokenizer_and_once_whole(config, monkeypatch):
+    asked = []
+    folder = lambda name, **_: asked.append(name) or Path(config.model)  # noqa: E731
+    monkeypatch.setattr("mlx_lm.utils.snapshot_download", folder)
+    finetune.train(config.replace(model="someone/looked-up-once", iters=1)).evaluate()
+    assert asked == ["someone/looked-up-once"] * 2
+
+
 def test_all_who_watch_give_a_validation_one_number(config, flags, monkeypatch, capsys):
 
     from tensorboardX.proto.event_pb2 import Event

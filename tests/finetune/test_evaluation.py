@@ -65,6 +65,8 @@ def test_it_reads_the_adapters_of_mlx_lm_and_prefers_the_test_rows(flags, monkey
         [],
     )
     assert result["tuned"]["loss"] < result["base"]["loss"]
+    assert main(["eval", "--json", "test.jsonl"]) == 2
+    assert "a file that eval did not write" in capsys.readouterr().err
 
 
 def test_for_pairs_it_gives_the_accuracy(flags):
@@ -75,7 +77,7 @@ def test_for_pairs_it_gives_the_accuracy(flags):
     assert result["base"]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert result["tuned"]["accuracy"] == pytest.approx(run.metrics[-1]["val_accuracy"])
     assert result["samples"][0]["expected"] == "yes"
-    with pytest.raises(finetune.Error, match="no held-out rows"):
+    with pytest.raises(finetune.Error, match="no test or valid rows"):
         finetune.Run.open("adapters").evaluate()
 
 

@@ -18,6 +18,7 @@ finetune = pytest.importorskip("mlx_nn_utils.finetune")
 pytestmark = pytest.mark.slow
 
 OWN = {"notes.txt": b"a", "best/notes.txt": b"b", "run/notes.txt": b"c", "my.safetensors": b"d"}
+OWN["20261229_adapters.safetensors"] = b"e"
 
 
 @pytest.fixture

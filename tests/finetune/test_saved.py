@@ -68,6 +68,7 @@ def test_adapters_keep_their_scale_or_are_refused(flags, capsys):
     ours(*flags, *START, "--iters", "2", "--resume")
     Path("first/adapter_config.json").unlink()
     assert "set scale in lora_parameters" in refusal(capsys, *flags, *START, "--overwrite")
+    assert "set scale in" in refusal(capsys, *flags[:4], "--test", *START, "--num-layers", "2")
     ours(*flags, *START, "--iters", "1", "-c", "c.yaml")
     assert val_losses()[0] == pytest.approx(val_losses("first")[-1], abs=1e-5)
 
@@ -109,6 +110,8 @@ def test_a_test_goes_by_the_options_that_are_saved_with_the_adapters(flags, caps
     assert main(["lora", "--test"]) == main(["lora", "--test", "--train-on", "all"]) == 0
     together, alone, on_all = losses_of_tests(capsys)
     assert alone == together != on_all
+    recorded = [line["test_loss"] for line in metrics() if "test_loss" in line]
+    assert recorded == pytest.approx([together, alone], abs=1e-3)
 
 
 def test_a_test_takes_the_file_that_is_named(flags, capsys):
@@ -119,13 +122,14 @@ def test_a_test_takes_the_file_that_is_named(flags, capsys):
     flags.remove("--train")
     assert main(["lora", *flags, "--test", *START]) == 0
     assert main(["lora", *flags, "--test", *START, "--adapter-path", "second"]) == 0
-    assert losses_of_tests(capsys) == [first, second]
+    assert main(["lora", "--test", "--adapter-path", START[1]]) == 0
+    assert losses_of_tests(capsys) == [first, second, first]
     assert "does not exist" in refusal(capsys, *flags, "--test", "--resume-adapter-file", "none")
 
 
 def test_the_training_file_is_never_taken_for_held_out_rows(flags, capsys):
     ours(*flags, "--data", "train.jsonl")
-    assert "no held-out rows" in refusal(capsys, "--test")
+    assert "no test rows" in refusal(capsys, "--test")
     assert main(["lora", "--test", "--data", "test.jsonl"]) == 0
 
 

@@ -11,8 +11,11 @@ from ..events import Tested, emit, note
 from ..objectives import Objective, make_objective
 from ..ranks import today
 from ..run import Run, files
+from ..run.starting import fitting_its_start
 from ..run.writer import add_test_result, saved_state
 from .scoring import score
+
+_WHAT_IS_TESTED = {"data", "train_on", "train_mode", "max_seq_length", "mlx_lm_batches"}
 
 
 def run_to_test(options: dict[str, Any]) -> Run:
@@ -25,13 +28,18 @@ def run_to_test(options: dict[str, Any]) -> Run:
     start, folder = config.resume_adapter_file, Path(config.adapter_path)
     if start and not Path(start).is_file():
         raise Error(f"--resume-adapter-file {start} does not exist. Name a file of adapters.")
-    has_run = config.adapter_path and (folder / files.WEIGHTS).exists()
+    has_run = config.adapter_path and (folder.is_file() or (folder / files.WEIGHTS).exists())
     run = Run.open(folder, **options) if has_run else None
     if start and not (run and _refers_to(run, Path(start))):
         own = {name: x for name, x in options.items() if name != "resume_adapter_file"}
         if Path(start).with_name(files.OPTIONS).exists():
-            return Run.open(start, **own | {"adapter_path": Path(start).parent})
-        return Run(Config(**own), Path(start), _has_own_data=False)
+            return Run.open(start, **own)
+        config = fitting_its_start(Config(**options))
+        return Run(
+            config.model_copy(update={"resume_adapter_file": None}),
+            Path(start),
+            _has_own_data=False,
+        )
     if config.adapter_path and not run:
         raise Error(f"{folder} holds no adapters. To test the bare model, pass --adapter-path ''.")
     return run or Run(Config(**options), None, _has_own_data=False)
@@ -72,6 +80,13 @@ def test(run: Run, objective: Objective) -> None:
     means = score(run, objective, "test")
     iteration = max((line["iteration"] for line in run.metrics if is_last), default=0)
     event = Tested(iteration, {f"test_{name}": value for name, value in means.items()})
-    if is_last:
+    if is_last and _is_its_own_test(run):
         add_test_result(run.folder, event)
     emit(event)
+
+
+def _is_its_own_test(run: Run) -> bool:
+    """A test on other rows or targets would mislead among the run's metrics."""
+    saved = run.folder / files.OPTIONS
+    own = Run.open(run.folder, model=run.config.model).config if saved.exists() else None
+    return all(getattr(own, name, None) == getattr(run.config, name) for name in _WHAT_IS_TESTED)

@@ -17,7 +17,7 @@ BEST, CHECKPOINT, TENSORBOARD = "best", "run", "tensorboard"
 _PARTIAL = ".staging"
 _RUN_FILE = re.compile(
     rf"""(best/)?(adapters\.safetensors | adapter_config\.json | \.staging/[^/]+)
-    | \d{{7,}}_adapters\.safetensors | metrics\.(jsonl|svg)
+    | \d{{7}}_adapters\.safetensors | metrics\.(jsonl|svg)
     | run/(saved-run\.json | {storage.OWN_FILE.pattern})
     | tensorboard/events\.out\.tfevents\.[^/]+""",
     re.VERBOSE,

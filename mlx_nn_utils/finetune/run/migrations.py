@@ -23,10 +23,11 @@ def options_of(stored: dict[str, Any]) -> dict[str, Any]:
     entries = options.get("hf_dataset") or []
     entries = [_hub_entry(each) for each in (entries if isinstance(entries, list) else [entries])]
     data = str(options.setdefault("data", ""))
-    is_safe = all(entries) and (bool(entries) or Path(data).exists() or "/" in data or "." in data)
-    return options | (
-        {"hf_dataset": entries or None} if is_safe else {"hf_dataset": None, "data": ""}
-    )
+    if data and "/" not in data and not Path(data).exists():  # It could name a loader of pickles.
+        data = f"./{data}"
+    if not all(entries):
+        entries, data = [], ""
+    return options | {"hf_dataset": entries or None, "data": data}
 
 
 def _hub_entry(entry: Any) -> dict[str, Any] | None:

@@ -40,6 +40,12 @@ class Run:
     """The rows that came from Python. They are never written to the folder."""
     _has_own_data: bool = field(default=True, repr=False)
     """Whether ``config.data`` is what it was trained on."""
+    _stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, repr=False, compare=False)
+    """Which file each path led to when this was made."""
+
+    def __post_init__(self) -> None:
+        if self.weights_file and self.weights_file not in self._stamps:
+            self._stamps[self.weights_file] = _stamp(self.weights_file)
 
     @classmethod
     def open(cls, path: str | PathLike[str], **options: Any) -> "Run":
@@ -66,12 +72,13 @@ class Run:
         if not (stored.get("model") or options.get("model")):
             raise Error(f"{folder / files.OPTIONS} names no base model. Pass --model.")
         try:
-            own = migrations.options_of(stored) | {"adapter_path": folder}
+            own = migrations.options_of(stored)
         except Error as error:
             raise Error(f"{problem}: {error}") from None
         changes = {name: x for name, x in options.items() if name not in migrations.ARCHITECTURE}
         changes = ({"hf_dataset": None} if "data" in changes else {}) | changes
-        return cls(Config(**overridden(own, changes)), file, date, {}, "data" not in changes)
+        config = Config(**overridden(own, changes) | {"adapter_path": folder})
+        return cls(config, file, date, {}, "data" not in changes)
 
     @property
     def folder(self) -> Path:
@@ -143,6 +150,11 @@ class Run:
 
     def load_lazily(self) -> Any:
         """Give the trained model in eval mode, with its weights not yet read."""
+        if self.weights_file and _stamp(self.weights_file) != self._stamps[self.weights_file]:
+            raise Error(
+                f"{self.weights_file} has been replaced or removed since this run was opened. Open "
+                "the folder again with Run.open."
+            )
         model = pretrained.load_lazily(self.config.model, self.config.trust_remote_code)
         return adapters.for_inference(model, self.config, self.weights_file)
 
@@ -157,8 +169,8 @@ class Run:
             return split, sources[split]
         names = " or ".join(f"{split}.jsonl" for split in splits)
         raise Error(
-            f"There are no held-out rows in {self.config.data or 'this run'}. Pass --data with a "
-            f"file of them, or a folder with {names}."
+            f"There are no {' or '.join(splits)} rows in {self.config.data or 'this run'}. Pass "
+            f"--data with a file of held-out rows or a folder with {names}, or in Python pass rows."
         )
 
     def dataset(self, split: str) -> Dataset | None:
@@ -175,5 +187,15 @@ class Run:
         config = self.config
         if self._rows or not (config.data or config.hf_dataset):
             return self._rows
+        if self._has_own_data and is_local(config) and not Path(config.data).exists():
+            raise Error(
+                f"The run's data, {config.data}, is not here. Go to the folder in which it was "
+                "trained, or pass --data."
+            )
         is_one_file = is_local(config) and Path(config.data).is_file()
         return find_sources(config, splits[:1] if is_one_file else splits)
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat() if file.exists() else None
+    return (status.st_size, status.st_mtime_ns) if status else (0, 0)

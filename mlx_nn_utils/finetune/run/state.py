@@ -21,7 +21,10 @@ _FREE = {
 }
 """The options that a resumed run may change, or that are compared by their effect."""
 
-RESUME_CURE = "Put it back, or start a new run from the weights with --resume-adapter-file."
+RESUME_CURE = (
+    "Repeat the first command with --resume added, or start a new run from its weights with "
+    "--resume-adapter-file."
+)
 
 
 class TrainState(BaseModel):
@@ -91,13 +94,18 @@ class TrainState(BaseModel):
             self.dropped += (name,)
         return is_new
 
-    def go_on(self, config: Config, objective: Objective) -> None:
-        """Raise unless ``config`` and the rows of ``objective`` are those of this run."""
-        now = TrainState.start(config, objective, self.date)
+    def require_same_options(self, config: Config) -> None:
+        """Raise unless ``config`` is that of this run, as far as that shows without the rows."""
         defaults = settings_of(Config())
-        for name, value in now.settings.items():
-            if (was := self.settings.get(name, defaults[name])) != value:
+        for name, value in settings_of(config).items():
+            if name != "val_batches" and (was := self.settings.get(name, defaults[name])) != value:
                 raise _other_run(name, f"was {was!r}")
+
+    def go_on(self, config: Config, objective: Objective) -> None:
+        """Raise unless the rows and the batches of ``objective`` are those of this run."""
+        now = TrainState.start(config, objective, self.date)
+        if (was := self.settings["val_batches"]) != now.settings["val_batches"]:
+            raise _other_run("val_batches", f"was {was!r}")
         if now.data != self.data:
             is_adjusted = any(dataset.adjustments for dataset in objective.sets.values())
             if not (self.predates_adjustments and is_adjusted):

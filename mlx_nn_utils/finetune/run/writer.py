@@ -151,7 +151,12 @@ def saved_state(folder: Path) -> TrainState:
 def _saved_extra(folder: Path) -> Any:
     try:
         return storage.read_index(folder / files.CHECKPOINT).get("extra")
-    except (LoadError, NoCheckpointError) as error:
+    except NoCheckpointError:
+        cure = "Leave --resume out to start from the beginning."
+        if (start := folder / files.WEIGHTS).exists():
+            cure = f"Start a new run in another folder, with --resume-adapter-file {start}."
+        raise Error(f"Cannot --resume: {folder} holds no saved run. {cure}") from None
+    except LoadError as error:
         raise Error(f"Cannot --resume: {error.reason}") from None
 
 
