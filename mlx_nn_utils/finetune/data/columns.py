@@ -4,18 +4,21 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from .rows import Features, Row, is_blank
+from .rows import Features, Row, is_blank, usual_name
 
 _READ = {"prompt", "completion", "messages", "text", "conversations", "chosen", "rejected"}
 _READ |= {"instruction", "input", "output", "history", "system", "system_prompt", "tools"}
-_READ |= {"question", "query"}
+_READ |= {"question", "query", "response", "context", "functions"}
 """Those that some form reads."""
 
+_SYSTEM = {"system", "system_prompt", "systemprompt", "system_message", "system_instruction"}
+_TOOLS = {"tools", "functions"}
+_REPLIES = {"completion", "output", "response"}
+THOUGHTS = {"reasoning_content", "reasoning", "reasoning_details", "thinking", "think"}
+THOUGHTS |= {"thought", "thoughts", "cot", "complex_cot", "chain_of_thought"}
 _PROMPTS = {"instruction", "input", "question", "query", "context", "passage", "history"}
-_PROMPTS |= {"system", "system_prompt", "system_message", "document", "documents"}
-_PROMPTS |= {"problem", "tools", "functions"}
-_OTHER_TEXT = {"prompt", "text", "messages", "conversations", "completion", "output", "response"}
-_OTHER_TEXT |= {"reasoning_content", "reasoning", "thinking"}
+_PROMPTS |= {"document", "documents", "problem", "choices", "options", *_SYSTEM, *_TOOLS}
+_OTHER_TEXT = {"prompt", "text", "messages", "conversations", *_REPLIES, *THOUGHTS}
 """Those whose text is meant for the model."""
 
 MEDIA = {
@@ -27,13 +30,15 @@ _BAD = {"false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable"}
 
 _SHORT = 8
 """Fewer characters are part of another text by chance, unless they are a word of it."""
+_SHORT_INPUT = 20
+"""An input of fewer may be a word of its instruction by chance, too."""
 
 
 class Spelling:
     """Gives known columns their usual names, whatever their case and the spaces around them."""
 
     def __init__(self, features: Features) -> None:
-        self._usual = {name.strip().lower(): name for name in (*_READ, *features)}
+        self._usual = {usual_name(name): name for name in (*_READ, *features)}
         self._right = set[str]()
 
     def usual(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +47,7 @@ class Spelling:
             return values
         renamed = {}
         for key, value in values.items():
-            name = self._usual.get(key.strip().lower(), key)
+            name = self._usual.get(usual_name(key), key)
             renamed[key if name in values or name in renamed else name] = value
             if name == key:
                 self._right.add(key)
@@ -64,22 +69,50 @@ def check_unused(row: Row, used: Collection[str], prompts: Sequence[str], reply:
         row.ignored.add(key)
         if is_blank(value):
             continue
-        name, word = key.strip().lower(), "" if isinstance(value, (list, dict)) else str(value)
-        if name in MEDIA:
+        name, word = usual_name(key), "" if isinstance(value, (list, dict)) else str(value)
+        if name in MEDIA and word.strip() != "[]":
             row.drop(key, f"the row has {key!r}, but only text is trained on", "Remove such rows")
         elif name in _SETTINGS and word.strip() != "{}":
             row.drop(key, f"the column {key!r} cannot be honored", "Remove it")
         elif name == "weight" and word.strip() not in ("1", "1.0"):
-            row.drop(key, f"the row has the weight {value!r}, but all count alike", "Remove it")
+            fault = f"the row has the weight {value!r}, but all count alike"
+            row.drop(key, fault, "Remove such rows", "give them the weight 1")
         elif name in _VERDICTS and _is_bad(word, reply) and "chosen" not in used:
             fault = f"{key!r} is {value!r}, so this reply is not one to learn"
-            row.drop(key, fault, "Remove such rows")
+            row.drop(key, fault, "Remove such rows", "learn their replies as if they were good")
         elif name in _PROMPTS or name in _OTHER_TEXT:
             texts = prompts if name in _PROMPTS else [*prompts, reply]
             is_chosen = row.config.text_feature in used  # The user has named the one column.
-            if not (is_chosen or is_within(value, texts) or _is_copy(row, name, word, reply)):
+            is_there = (has_input if name in ("input", "context") else is_within)(value, texts)
+            if not (is_chosen or is_there or _is_copy(row, name, word, reply)):
                 fault = f"the text of the column {key!r} would not reach the model"
-                row.drop(key, fault, f"Put it into {next(iter(used))!r}")
+                row.drop(key, fault, _cure(key, next(iter(used)), bool(reply)))
+
+
+def _cure(key: str, first: str, has_reply: bool) -> str:
+    """Say where a column's text belongs, in a row whose ``first`` used column is given."""
+    if (name := usual_name(key)) in THOUGHTS:
+        return "Start the reply with it, between <think> and </think>"
+    if name in _REPLIES and has_reply:
+        return "Put it into the reply"
+    if name in _SYSTEM and has_reply:
+        return "Give the row one system prompt, in a column named 'system'"
+    if name in _TOOLS and has_reply:
+        return "Give the row one list of tools, in a column named 'tools'"
+    if first != "chosen":
+        return f"Put it into {first!r}"
+    if has_reply:
+        return "Put it into the prompt of both sides"
+    return f"If it is the prompt, put prompt_feature: {key} into --config"
+
+
+def has_input(value: Any, texts: Sequence[str]) -> bool:
+    """Tell whether ``texts`` repeat an input. A short one is in quotes, or stands alone."""
+    if isinstance(value, (list, dict)) or not 0 < len(str(value).strip()) < _SHORT_INPUT:
+        return is_within(value, texts)
+    part = re.escape(str(value).strip())
+    pattern = rf"""["'`]{part}["'`]|(^|[^\w\s,])[ \t]*{part}[^\w\n]*$"""
+    return any(re.search(pattern, text, re.MULTILINE) for text in texts)
 
 
 def is_within(value: Any, texts: Sequence[str]) -> bool:

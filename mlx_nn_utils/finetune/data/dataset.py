@@ -93,13 +93,15 @@ class Dataset:
         Raises:
             Error: If a row is bad, or if there are rows but none has a target.
         """
-        adjustments, ignored, has_replies = Counter[str](), set[str](), True
+        adjustments, remarks = Counter[str](), Counter[str]()
+        ignored, has_replies = set[str](), True
 
         def encoded() -> Iterator[Sequence[Encoded]]:
             nonlocal has_replies
             done = 0
             for batch in _batches(each_row(sources, lambda row: (row, encode(row)), adjustments)):
                 adjustments.update(each for row, _ in batch for each in row.adjustments)
+                remarks.update(each for row, _ in batch for each in row.remarks)
                 ignored.update(*(row.ignored for row, _ in batch))
                 has_replies &= all(has_reply(sequences[0]) for _, sequences in batch)
                 yield from encoder.tokenize([sequences for _, sequences in batch])
@@ -108,6 +110,8 @@ class Dataset:
         dataset = cls(encoded(), config.max_seq_length, encoder.tokenizer.eos_token_ids)
         dataset.adjustments += adjustments
         dataset.ignored_columns, dataset.has_replies = sorted(ignored), has_replies
+        for remark, count in remarks.items():
+            events.warn(f"{count} of the {len(dataset.given)} {split} rows {remark}.")
         dataset.check_targets(split, config.max_seq_length)
         return dataset
 

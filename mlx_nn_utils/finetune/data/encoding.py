@@ -7,13 +7,14 @@ from typing import Any
 
 from ..config import Config
 from . import formats, pairs
-from .chat.rendering import READY_MADE, Renderer
+from .chat.rendering import CLOSED, READY_MADE, Renderer
 from .chat.targets import STOPPED
 from .chat.template import Template, shared
-from .messages import Chat
+from .messages import REASONING, Chat
 from .rows import BadRow, Row
 from .tokenizing import BatchTokenizer, Encoded, Plain, Rendered, Templated
 
+_SAID = ("tool_calls", "function_calls", "refusal", *REASONING)
 _NO_TEMPLATE = (
     "the model has no chat template for these messages. Use its instruct version, put a "
     "chat_template.jinja into its folder, or write rows of 'text', or 'prompt' and 'completion'"
@@ -31,22 +32,30 @@ class Encoder:
         template = Template(tokenizer, date)
         self.tokenizer, self._train_on = template.tokenizer, config.train_on
         self._renderer = Renderer(template) if tokenizer.has_chat_template else None
+        self._stops = template.stops
         self._tokenize = BatchTokenizer(tokenizer)
 
     def supervised(self, row: Row) -> Sequence[Rendered]:
         """Give the one sequence of a row to learn from."""
-        return [self._render(formats.parse(row), self._train_on, row)]
+        if not isinstance(parsed := formats.parse(row), str):
+            if parsed.messages[0]["role"] == "assistant" and self._train_on != "all":
+                row.remarks.add("open with a reply, which has no prompt and is no target")
+            _remark_on_empty_replies(parsed, row)
+        return [self._render(parsed, self._train_on, row)]
 
     def pair(self, row: Row) -> Sequence[Rendered]:
         """Give the chosen and the rejected sequence."""
         train_on = "last" if self._train_on == "last" else "replies"
-        return [self._render(side, train_on, row) for side in pairs.parse(row)]
+        sides = pairs.parse(row)
+        if not isinstance(sides[0], str):
+            _remark_on_empty_replies(sides[0], row)
+        return [self._render(side, train_on, row) for side in sides]
 
     def as_messages(self, row: Row) -> dict[str, Any]:
         """Give the row as mlx-lm's datasets take it, or raise if they would change its meaning."""
         chat, values, features = formats.parse(row), row.values, row.features
         self._render(chat, "all", row)
-        row.adjustments.discard(STOPPED)
+        row.adjustments -= {STOPPED, CLOSED}
         # mlx-lm picks the form by the keys alone, and sorts rows by how many they have.
         values = {key: x for key, x in values.items() if x is not None or key not in features}
         if isinstance(chat, str):
@@ -66,8 +75,10 @@ class Encoder:
             name = "system" if values.get("system") else "system_prompt"
             row.drop(name, f"mlx-lm leaves the column {name!r} out", cure)
         if formats.JOINED in row.adjustments:
-            row.drop("input", "mlx-lm leaves the column 'input' out", cure)
-        return values | {"tools": chat.tools} if isinstance(values.get("tools"), str) else values
+            name = str(formats.input_key(row))
+            row.drop(name, f"mlx-lm leaves the column {name!r} out", cure)
+        is_parsed = isinstance(values.get("tools"), str) or (chat.tools and not values.get("tools"))
+        return values | {"tools": chat.tools} if is_parsed else values
 
     def tokenize(self, rows: Sequence[Sequence[Rendered]]) -> Iterator[Sequence[Encoded]]:
         """Encode many rows at once. What two whole texts start with is their prompt."""
@@ -98,7 +109,7 @@ class Encoder:
     def _render(self, parsed: Chat | str, train_on: str, row: Row) -> Rendered:
         rendered: Rendered
         if isinstance(parsed, str):
-            rendered = Plain(parsed)
+            rendered = Plain(self._ended_once(parsed, row))
         elif self._renderer:
             rendered = Templated(*self._renderer(parsed, train_on, row))
         elif parsed.is_plain:
@@ -106,7 +117,8 @@ class Encoder:
                 row.drop("tools", "only a chat template can write 'tools'", "Use a model with one")
             *prompts, completion = (message["content"] for message in parsed.messages)
             prompt = "\n\n".join(prompts)
-            rendered = Plain(prompt + completion, "" if train_on == "all" else prompt, True)
+            text = prompt + self._ended_once(completion, row)
+            rendered = Plain(text, "" if train_on == "all" else prompt, True)
         else:
             raise BadRow(_NO_TEMPLATE)
         try:
@@ -115,6 +127,20 @@ class Encoder:
             fault = f"half of a character, {error.object[error.start]!r}"
             raise BadRow(f"the tokenizer cannot take {fault}. Remove it") from None
         return rendered
+
+    def _ended_once(self, text: str, row: Row) -> str:
+        """White space after a stop token would hide it, and the text would get another."""
+        if text[-1:].isspace() and text.rstrip().endswith(self._stops):
+            row.adjustments.add(CLOSED)
+            return text.rstrip()
+        return text
+
+
+def _remark_on_empty_replies(chat: Chat, row: Row) -> None:
+    for message in chat.messages:
+        is_empty = not message["content"].strip() and not any(map(message.get, _SAID))
+        if is_empty and message["role"] == "assistant" and message.get("weight") != 0:
+            row.remarks.add("have an empty reply, which teaches the model to say nothing")
 
 
 def has_reply(sequence: Rendered) -> bool:

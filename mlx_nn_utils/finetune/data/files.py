@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,6 +16,10 @@ SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
 
 Placed = Iterator[tuple[str, Any]]
 
+AS_RECORDS = 'If pandas wrote the file, give to_json orient="records"'
+
+_LONGEST = 12 * MAX_CHARACTERS
+"""JSON may take twelve characters to write one."""
 _SPACE = re.compile(r"\s*")
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _STRUCTURED = ("messages", "conversations", "history", "prompt", "completion", "chosen", "rejected")
@@ -26,16 +31,18 @@ def read(path: Path) -> Placed:
     if suffix == ".parquet":
         yield from _parquet(path)
         return
-    cure = f"(save it as UTF-8, in one of the formats {', '.join(SUFFIXES)})."
-    with (
-        refusing(f"Cannot read {path}", OSError),
-        refusing(f"Cannot read {path} as UTF-8", UnicodeError, cure=cure),
-        path.open(encoding="utf-8-sig") as file,
-    ):
-        if suffix in (".csv", ".tsv"):
-            yield from _table(path, file, "excel" if suffix == ".csv" else "excel-tab")
-        else:
-            yield from _json(path, file)
+    try:
+        with refusing(f"Cannot read {path}", OSError), path.open(encoding="utf-8-sig") as file:
+            if suffix in (".csv", ".tsv"):
+                yield from _table(path, file, "excel" if suffix == ".csv" else "excel-tab")
+            else:
+                yield from _json(path, file)
+    except UnicodeDecodeError as error:  # Its position is one in a buffer.
+        near = error.object[max(error.start - 30, 0) : error.end + 10]
+        raise Error(
+            f"Cannot read {path} as UTF-8, near {near!r}. Save it as UTF-8, in one of the formats "
+            f"{', '.join(SUFFIXES)}. Workbooks (.xlsx) and archives (.gz, .zip) are not read."
+        ) from None
 
 
 def numbered(name: str, rows: Iterable[Any], is_arrow: bool) -> Placed:
@@ -50,20 +57,21 @@ def numbered(name: str, rows: Iterable[Any], is_arrow: bool) -> Placed:
 
 def _lines(file: TextIO) -> Iterator[str]:
     """Never hold more of a line than it takes to see that it is too long."""
-    return iter(partial(file.readline, MAX_CHARACTERS + 2), "")
+    for line in iter(partial(file.readline, _LONGEST + 1), ""):
+        yield line.removeprefix("\ufeff")  # Each of several joined files may start with one.
 
 
 def _json(path: Path, file: TextIO) -> Placed:
     name, is_first = str(path), True
     for number, line in enumerate(_lines(file), 1):
-        if line.isspace():
+        if not line.strip():
             continue
         if is_first and line.lstrip().startswith("["):
             yield from _array(name, "\n" * (number - 1) + line + file.read())
             return
         is_first, place = False, f"{name}, line {number}"
         try:
-            if len(line) > MAX_CHARACTERS + 1:
+            if len(line) > _LONGEST:
                 raise BadRow(TOO_LONG)
             yield place, load_json(line.rstrip())
         except BadRow as fault:
@@ -100,7 +108,7 @@ def _array(name: str, text: str) -> Placed:
 def _not_json(place: str, error: json.JSONDecodeError) -> Error:
     return Error(
         f"{place}: not JSON at column {error.colno} ({error.msg}). "
-        "Write one object a line, or one array of objects."
+        f"Write one object a line, or one array of objects. {AS_RECORDS}."
     )
 
 
@@ -109,13 +117,21 @@ def _table(path: Path, file: TextIO, dialect: str) -> Placed:
     reader, names = csv.reader(_lines(file), dialect, strict=True), list[str]()
     while True:
         place = f"{path}, line {reader.line_num + 1}"
-        usual = csv.field_size_limit(MAX_CHARACTERS)  # The limit is the whole process's.
+        usual = csv.field_size_limit(_LONGEST)  # The limit is the whole process's.
         try:
             if (cells := next(reader, None)) is None:
                 return
-            if sum(map(len, cells)) > MAX_CHARACTERS:
+            if (size := sum(map(len, cells))) > _LONGEST - len(cells):
                 raise BadRow(TOO_LONG)
+            if dialect == "excel-tab" and _swallows_rows(cells):
+                raise BadRow(
+                    "a cell starts with a quote, and so takes in the next lines, which look like "
+                    "rows. If they are, put the cell in quotes and double each quote inside it; "
+                    "if not, save the table as .csv"
+                )
             row = _record(names, cells) if names else None
+            if size > MAX_CHARACTERS:
+                as_json(row)
         except (csv.Error, BadRow) as error:
             fault = TOO_LONG if "field limit" in str(error) else error
             if isinstance(fault, csv.Error):
@@ -126,25 +142,37 @@ def _table(path: Path, file: TextIO, dialect: str) -> Placed:
         if row:
             yield place, row
         elif not names and any(map(str.strip, cells)):
-            names = [cell.strip() or f"column {i}" for i, cell in enumerate(cells, 1)]
+            names = [cell.strip() for cell in cells]
+
+
+def _swallows_rows(cells: list[str]) -> bool:
+    """Tell a row of a TSV file whose lines would each be a whole row if quotes were only text."""
+    lines = list(filter(None, "\t".join(cells).split("\n")))
+    are_rows = (line.count("\t") == len(cells) - 1 and line[0] != "\t" for line in lines[1:])
+    return len(cells) > 1 and len(lines) > 1 and "\t" in lines[0] and all(are_rows)
 
 
 def _record(names: list[str], cells: list[str]) -> dict[str, Any] | None:
     """Give nothing for an empty row, or for the header of a further file that was appended."""
     if not any(map(str.strip, cells)) or (len(names) > 1 and cells == names):
         return None
-    if len(set(names)) < len(names):
+    named = list(filter(None, names))
+    if len(set(named)) < len(named):
         raise BadRow(f"two columns have the same name: {names}. Rename one")
-    if any(map(str.strip, cells[len(names) :])):
-        raise BadRow(
-            f"the row has {len(cells)} cells, but the first row names the columns {names}. It must "
-            "be the header. Separate cells by commas in a .csv file and by tabs in a .tsv file, "
-            "and put a cell that holds the separator in quotes"
-        )
-    row: dict[str, Any] = dict.fromkeys(names)
-    for name, cell in zip(names, cells, strict=False):
-        is_json = _MESSAGES.match(cell) and name.lower() in _STRUCTURED
-        row[name] = from_json(cell, repr(name)) if is_json else cell or None
+    row: dict[str, Any] = dict.fromkeys(named)
+    first = names.index(named[0])  # Before it is pandas' index, which has no name.
+    for number, (name, cell) in enumerate(zip_longest(names, cells, fillvalue="")):
+        if name:
+            is_json = _MESSAGES.match(cell) and name.lower() in _STRUCTURED
+            row[name] = from_json(cell, repr(name)) if is_json else cell or None
+        elif number < first and any(map(str.strip, cells[first:])):
+            row[f"column {number + 1}"] = cell
+        elif cell.strip() and not (number < first and cell.isdigit()):
+            raise BadRow(
+                f"cell {number + 1} is under no column's name: the first row has {names}, and must "
+                "be the header. Separate cells by commas in a .csv file and by tabs in a .tsv "
+                "file, and put a cell that holds the separator in quotes"
+            )
     return row
 
 

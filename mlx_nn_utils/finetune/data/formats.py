@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .columns import check_unused
+from .columns import check_unused, has_input
 from .messages import Chat, Message, chat_of, turns
 from .rows import BadRow, NoReplies, Row, from_json, is_blank
 
@@ -19,15 +19,18 @@ def parse(row: Row) -> Chat | str:
     if keys == features[:2]:
         prompt, reply = turns(row, keys[0], "user"), turns(row, keys[1], "assistant")
         is_plain = isinstance(row.values[keys[0]], str) and isinstance(row.values[keys[1]], str)
-        if keys[0] == "instruction" and is_plain and not is_blank(row.values.get("input")):
+        if keys[0] == "instruction" and is_plain and (key := input_key(row)):
             prompt = instruction(row)
-            used.append("input")
+            used.append(key)
             row.adjustments.add(JOINED)
         messages = prompt + reply
     elif len(keys) == 2:
-        reply = [{"role": "assistant", "content": row.string("output")}]
+        reply = [{"role": "assistant", "content": row.string(keys[1])}]
         messages = [*_history(row), *instruction(row), *reply]
         used += ["input", "history"]
+        if input_key(row) == "context":
+            used.append("context")
+            row.adjustments.add(JOINED)
     else:
         messages = turns(row, keys[0], None)
     chat, more = chat_of(row, messages, is_plain)
@@ -43,8 +46,9 @@ def parse(row: Row) -> Chat | str:
 def form_of(row: Row) -> tuple[str, ...]:
     """Give the columns of the first form that the first row fills, or else at least has."""
     prompt, completion, chat, text = row.features
-    forms = [(prompt, completion), (chat,), ("conversations",), ("instruction", "output")]
-    forms.insert(2 if row.config.train_on == "all" else 4, (text,))  # Alpaca's rows may have both.
+    forms = [(prompt, completion), (chat,), ("conversations",)]
+    forms += [("instruction", "output"), ("instruction", "response")]
+    forms.insert(2 if row.config.train_on == "all" else 5, (text,))  # Alpaca's rows may have both.
     first = row.first
     for keys in forms:
         if first.get(keys[0]) is not None and first.get(keys[-1]) is not None:
@@ -67,9 +71,21 @@ def columns_found(row: Row) -> str:
     return f"This one has {names}. In a table, the first row must name the columns"
 
 
+def input_key(row: Row) -> str | None:
+    """Name the column that follows the instruction: Alpaca's ``input``, or Dolly's ``context``."""
+    values = row.values
+    if not is_blank(values.get("input")):
+        return "input"
+    is_text = isinstance(values.get("context"), str) and "context" not in row.config.allow_dropping
+    is_new = is_text and not has_input(values["context"], [str(values["instruction"])])
+    return "context" if is_new else None
+
+
 def instruction(row: Row) -> list[Message]:
     """Give Alpaca's prompt, in which the input follows the instruction after a blank line."""
-    keys = [key for key in ("instruction", "input") if not is_blank(row.values.get(key))]
+    keys = [
+        key for key in ("instruction", input_key(row)) if key and not is_blank(row.values.get(key))
+    ]
     parts = map(row.string, keys or ["instruction"])
     return [{"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
 

@@ -5,7 +5,7 @@ import math
 import unicodedata
 from typing import Any, NamedTuple
 
-from .rows import MAX_TURNS, BadRow, Row, from_json, is_blank
+from .rows import MAX_TURNS, BadRow, Row, from_json, is_blank, usual_name
 
 Message = dict[str, Any]
 
@@ -17,9 +17,10 @@ _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_ca
 _ROLES |= {"human": "user", "observation": "tool", "function_response": "tool", "function": "tool"}
 
 MARKS = dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True)
-MARKS |= dict.fromkeys(("loss", "label", "train", "training", "trainable"), True)
+MARKS |= dict.fromkeys(("loss", "label", "train", "train_on", "training", "trainable"), True)
 MARKS |= {"masked": False, "mask": False}
 """The keys with which tools mark a message, and the value that makes it a target."""
+_KEYS = {*MARKS, *REASONING, "tool_calls"}
 _TRUTHS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)
 _PART_KEYS = {"type", "text", "cache_control", "annotations", "logprobs"}
 _IN_PLACE_OF_CONTENT = {
@@ -54,13 +55,29 @@ def chat_of(row: Row, messages: list[Message], is_plain: bool) -> tuple[Chat, li
             used.append(key)
             if key != "system":
                 row.adjustments.add("have their system_prompt as the first message")
-    if not (tools := values.get("tools") and _decoded(row, values["tools"], "'tools'")):
+    tools = values.get("tools") and _decoded(row, values["tools"], "'tools'")
+    if not tools and "functions" in values and str(values["functions"]).startswith("["):
+        tools, used = _functions(row), [*used, "functions"]
+    if not tools:
         return Chat(messages, None, is_plain), used
     if not isinstance(tools, list):
         raise BadRow("'tools' must be a list")
     if any(isinstance(tool, str) for tool in tools):
         row.adjustments.add(_TWICE)
     return Chat(messages, _only_json([from_json(t, "'tools'") for t in tools]), is_plain), used
+
+
+def _functions(row: Row) -> list[Any]:
+    """Give OpenAI's older list of functions as tools."""
+    listed = [
+        from_json(x, "'functions'") for x in from_json(row.values["functions"], "'functions'")
+    ]
+    if listed:
+        row.adjustments.add("have their functions as tools")
+    return [
+        {"type": "function", "function": x} if isinstance(x, dict) and "name" in x else x
+        for x in listed
+    ]
 
 
 def turns(row: Row, key: str, role: str | None) -> list[Message]:
@@ -82,6 +99,9 @@ def _message(row: Row, turn: Message) -> Message:
     if len(turn) == 2 and turn.get("role") in ROLES and isinstance(turn.get("content"), str):
         return turn
     message = {key: value for key, value in turn.items() if value is not None}
+    for key in [key for key in message if key not in _KEYS and usual_name(key) in _KEYS]:
+        message.setdefault(usual_name(key), message.pop(key))
+        row.adjustments.add("have a message's key in another spelling")
     speaker = str(message.pop("role", None) or message.get("from"))
     meant = unicodedata.normalize("NFKC", speaker).strip(" .").lower()
     if meant not in _ROLES and not turn.get("role"):
@@ -138,7 +158,11 @@ def _content(row: Row, value: Any, role: str) -> str:
         row.adjustments.add("have a tool's result with further keys, which is written as JSON")
     if role == "tool" or not isinstance(value, (list, dict)):
         return json.dumps(_only_json(value), ensure_ascii=False)
-    raise BadRow(f"the {role}'s content must be a string, or a list of parts that are all text")
+    raise BadRow(
+        f"the {role}'s content must be a string, or a list of parts that are all text. Move "
+        "thinking to the message's reasoning_content, calls to its tool_calls, and remove rows "
+        "with images or sound"
+    )
 
 
 def _is_only_text(part: Message) -> bool:

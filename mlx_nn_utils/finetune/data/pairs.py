@@ -1,13 +1,24 @@
 """Reading a row of preferences: a chosen and a rejected answer to one prompt."""
 
+import re
+
 from .chat.template import shared
 from .columns import check_unused, is_within
-from .formats import JOINED, columns_found, instruction
+from .formats import JOINED, columns_found, input_key, instruction
 from .messages import Chat, Message, chat_of, turns
-from .rows import BadRow, Row, is_blank
+from .rows import BadRow, Row, is_blank, usual_name
 
 _SIDES = ("chosen", "rejected")
 _OTHER_PROMPTS = ("instruction", "question", "query", "input")
+
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|\w[\w']*[^\w']")
+"""A whole word, or a character of a script that has no spaces."""
+_ASKS = re.compile(r"\S[?:=\n\uff1f\uff1a>\]]")
+"""What ends a question, a line or a header."""
+_NUMBER, _NAME = re.compile(r"[\d.-]+"), re.compile(r"[\w./:@#-]+", re.ASCII)
+_LABELS = {"id", "uuid", "source", "dataset", "split", "subset", "category", "type", "model"}
+_LABELS |= {"lang", "language", "label", "score", "rating"}
+"""Words in the name of a column that only describes its row."""
 
 
 def parse(row: Row) -> list[Chat] | list[str]:
@@ -58,9 +69,9 @@ def _prompt_key(row: Row, are_texts: bool, are_whole: bool) -> str | None:
 
 def _prompt(row: Row, key: str, chosen: list[Message]) -> tuple[list[Message], list[str]]:
     """Give the messages before the answers, and the columns that they come from."""
-    if key == "instruction" and not is_blank(row.values.get("input")):
+    if key == "instruction" and (second := input_key(row)):
         row.adjustments.add(JOINED)
-        return instruction(row), [key, "input"]
+        return instruction(row), [key, second]
     prompt = turns(row, key, "user")
     if len(prompt) > len(chosen) and prompt[-len(chosen) :] == chosen:
         row.adjustments.add(f"have the chosen answer at the end of {key!r} too")
@@ -75,13 +86,26 @@ def _whole_texts(row: Row) -> list[str]:
     if not start.strip() or (start.isalnum() and start.isascii()):
         raise BadRow(_no_prompt(row))
     check_unused(row, _SIDES, texts, "")
+    asks = bool(_ASKS.search(start))
     for key in sorted(row.ignored):
-        value = row.values[key]
-        is_prose = isinstance(value, (list, dict)) or (isinstance(value, str) and " " in value)
-        if is_prose and not is_within(value, texts):
+        if _could_be_prompt(key, value := row.values[key], asks) and not is_within(value, texts):
             fault = f"the pair has no prompt, unless it is the column {key!r}"
             row.drop(key, fault, f"If so, put prompt_feature: {key} into --config")
+    if not asks and len(_WORD.findall(start)) < 2:
+        fault = f"the two sides share only {start!r}, which is no prompt"
+        cure = f"Add the prompt under {row.features.prompt!r}"
+        row.drop("prompt", fault, cure, "train without one")
+    row.remarks.add("have no prompt but the text that both sides start with, and get no template")
     return texts
+
+
+def _could_be_prompt(key: str, value: object, sides_ask: bool) -> bool:
+    """A single word counts only if the sides do not start with a question of their own."""
+    if not isinstance(value, str):
+        return isinstance(value, (list, dict))
+    if _NUMBER.fullmatch(value) or not _LABELS.isdisjoint(usual_name(key).split("_")):
+        return " " in value
+    return not (sides_ask and _NAME.fullmatch(value))
 
 
 def _muted(messages: list[Message], count: int) -> list[Message]:

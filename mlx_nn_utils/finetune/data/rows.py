@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,23 +64,28 @@ class Row:
         first: The values of its source's first row, whose form it must have.
         config: The options, with its source's own ``features``.
         adjustments: What was done to it, each as a phrase that follows "3 rows".
+        remarks: Such phrases for what the user may not expect of a row that is taken as it is.
         ignored: The columns that were not used.
     """
 
-    __slots__ = ("adjustments", "config", "features", "first", "ignored", "values")
+    __slots__ = ("adjustments", "config", "features", "first", "ignored", "remarks", "values")
 
     def __init__(
         self, values: dict[str, Any], first: dict[str, Any], config: Config, features: Features
     ) -> None:
         self.values, self.first, self.config, self.features = values, first, config, features
         self.adjustments: set[str] = set()
+        self.remarks: set[str] = set()
         self.ignored: set[str] = set()
 
     def require(self, *keys: str) -> None:
         """Raise unless the row has these columns."""
         for key in keys:
             if key not in self.values:
-                raise BadRow(f"the row has no {key!r}, as the file's first row has")
+                raise BadRow(
+                    f"the row has no {key!r}, as the file's first row has. Write all rows of a "
+                    "file in one form, with the same columns"
+                )
 
     def string(self, key: str) -> str:
         """Give a column that must be text."""
@@ -87,10 +94,10 @@ class Row:
         found = "empty, null or NaN" if value is None else f"a {type(value).__name__}"
         raise BadRow(f"{key!r} must be a string, but it is {found}. Mend the row, or remove it")
 
-    def drop(self, name: str, fault: str, cure: str) -> None:
+    def drop(self, name: str, fault: str, cure: str, instead: str = "train without it") -> None:
         """Go on without a part of the row if the user has agreed to that, or else raise."""
         if name.lower() not in map(str.lower, self.config.allow_dropping):
-            way_out = f"to train without it, put allow_dropping: [{name}] into --config"
+            way_out = f"to {instead}, put allow_dropping: [{name}] into --config"
             raise WouldDrop(f"{fault}. {cure}; or, {way_out}", name)
         self.adjustments.add(f"lose their {name}, as allow_dropping permits")
 
@@ -100,6 +107,12 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, (list, dict)) and not value)
+
+
+@lru_cache(1024)
+def usual_name(key: str) -> str:
+    """Spell a key as ours are: ``System Prompt`` is ``system_prompt``."""
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -128,9 +141,8 @@ def decode_json(text: str, start: int = 0) -> tuple[Any, int]:
         raise
     except ValueError:
         raise BadRow("a number has thousands of digits. Put it in quotes") from None
-    if end - start > MAX_CHARACTERS:
-        raise BadRow(TOO_LONG)
-    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
+    brackets = text.count("[", start, end) + text.count("{", start, end)
+    if end - start > MAX_CHARACTERS or brackets > MAX_DEPTH:
         as_json(value)
     return value, end
 
@@ -148,7 +160,8 @@ def from_json(value: Any, what: str) -> Any:
     try:
         return load_json(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
-        raise BadRow(f"{what} holds a string that is not JSON ({error.msg})") from None
+        fault = f"{what} holds a string that is not JSON ({error.msg})"
+        raise BadRow(f"{fault}. Write lists and objects with json.dumps") from None
 
 
 def as_json(row: Any, is_arrow: bool = False) -> Any:
@@ -171,7 +184,10 @@ def as_json(row: Any, is_arrow: bool = False) -> Any:
             return [copy(item, depth + 1, is_filled) for item in value]
         if isinstance(value, Mapping):
             items = (p for p in value.items() if not (is_filled and depth and p[1] is None))
-            return {str(key): copy(item, depth + 1, is_filled) for key, item in items}
+            return {
+                copy(str(key), depth, False): copy(item, depth + 1, is_filled)
+                for key, item in items
+            }
         return value
 
     return copy(row, 0, is_arrow)

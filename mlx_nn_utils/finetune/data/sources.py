@@ -16,9 +16,9 @@ from .rows import BadRow, Features, Row, is_blank, is_nan
 
 SPLITS = ("train", "valid", "test")
 
-_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val"), "test": ("test",)}
+_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev"), "test": ("test",)}
 _HUB_SPLITS = {"train": "train[:80%]", "valid": "train[-10%:]", "test": None}
-_SHARD = re.compile(r"-\d+-of-\d+(-\w+)?$")
+_SHARD = re.compile(r"-\d+-of-(\d+)(-\w+)?$")
 _Result = TypeVar("_Result")
 
 
@@ -61,12 +61,21 @@ def require(sources: Sources, split: str, config: Config) -> None:
         raise Error(f"--{split} needs rows in {own[0].name}, which is missing or empty.")
     if not is_local(config):
         raise Error(f"--{split} needs rows, but the dataset has no split {split!r}.")
-    if Path(config.data).is_dir():
+    if (folder := Path(config.data)).is_dir():
         raise Error(
-            f"--{split} needs rows in {Path(config.data, split)}.jsonl, which is missing or empty. "
-            f"It may also end in {', '.join(files.SUFFIXES[1:])}."
+            f"--{split} needs rows in {folder / split}.jsonl, which is missing or empty. "
+            f"It may also end in {', '.join(files.SUFFIXES[1:])}.{_files_found(folder)}"
         )
     raise Error(f"--train with --{split} needs a folder with train.jsonl and {split}.jsonl.")
+
+
+def _files_found(folder: Path) -> str:
+    """Show what a folder and those in it have, since a clone of a dataset has other names."""
+    paths = sorted(folder.glob("*")) + sorted(folder.glob("[!.]*/*"))
+    found = [str(p.relative_to(folder)) for p in paths if p.suffix.lower() in files.SUFFIXES]
+    shown = ", ".join(found[:12] + ["..."] * (len(found) > 12))
+    cure = "Rename the right ones, or give --data one file or the folder that holds them"
+    return f" The folder has {shown}. {cure}." if found else ""
 
 
 def source_of_rows(name: str, rows: Iterable[Any], config: Config) -> Source:
@@ -106,7 +115,8 @@ def each_row(
                 if source.is_arrow and _has_tools(values):
                     row.adjustments.add("have tools or calls whose null keys, if any, are left out")
             except BadRow as fault:
-                fault.args = (f"{place}: {fault}.",)
+                hint = f" {files.AS_RECORDS}." * _is_table(given)
+                fault.args = (f"{place}: {fault}.{hint}",)
                 raise
             yield result
 
@@ -116,10 +126,20 @@ def _is_empty(row: Any) -> bool:
     return isinstance(row, dict) and len(row) != 1 and all(map(is_blank, row.values()))
 
 
+def _is_table(row: Any) -> bool:
+    """Tell what pandas' other ways to write JSON give in place of a row."""
+    if not isinstance(row, dict):
+        return isinstance(row, list)
+    is_split = "data" in row and ("columns" in row or "schema" in row)
+    are_maps = (isinstance(x, dict) and x.keys().isdisjoint(("role", "from")) for x in row.values())
+    return is_split or all(are_maps)
+
+
 def _has_tools(values: dict[str, Any]) -> bool:
     turns = (turn for value in values.values() if isinstance(value, list) for turn in value)
     keys = {"tool_calls", "function_call", "tools"}
-    return bool(values.get("tools")) or any(isinstance(t, dict) and keys & t.keys() for t in turns)
+    has_own = bool(values.get("tools") or values.get("functions"))
+    return has_own or any(isinstance(t, dict) and keys & t.keys() for t in turns)
 
 
 def _on_disk(config: Config, splits: Sequence[str]) -> Sources:
@@ -144,6 +164,13 @@ def _of_split(split: str, present: list[Path], config: Config) -> list[Source]:
     chosen, *others = [groups[rank] for rank in sorted(groups)] or [[]]
     if others:
         events.note(f"The {split} set is {chosen[0]}, and not {others[0][0].name} beside it.")
+    for file in chosen:
+        if (shard := _SHARD.search(file.stem.lower())) and int(shard[1]) != len(chosen):
+            raise Error(
+                f"{file} is one of {int(shard[1])} shards, but the folder has {len(chosen)}: "
+                f"{', '.join(each.name for each in chosen[:12])}. Put each shard there once; or, "
+                "to train on these alone, number them anew."
+            )
     sources = [_of_file(file, config) for file in chosen]
     if split == "valid" and chosen and chosen[0].name not in ("valid.jsonl", "valid.json"):
         return [each._replace(adjustment=f"come from {Path(each.name).name}") for each in sources]
@@ -174,7 +201,8 @@ def _on_the_hub(config: Config, splits: Sequence[str]) -> Sources:
         for split in splits:
             for name in [name for name in _NAMES[split] if name in whole][:1]:
                 source = _of_dataset(f"{config.data}, {name}", whole[name], config)
-                found[split].append(source._replace(adjustment="come from val" * (name == "val")))
+                adjustment = f"come from {name}" * (name in ("val", "dev"))
+                found[split].append(source._replace(adjustment=adjustment))
             for entry in entries:
                 if part := entry.get(f"{split}_split", _HUB_SPLITS[split]):
                     rows = load_dataset(entry["path"], split=part, **entry.get("config", {}))

@@ -9,6 +9,8 @@ from .chat.replies import Span
 from .chat.template import shared
 
 _SAMPLE = "One line,\n\n and another."
+_MANY = 16
+"""For fewer texts, looking for a start that they share costs more than it saves."""
 _START, _END = itemgetter(0), itemgetter(1)
 
 
@@ -53,6 +55,10 @@ class BatchTokenizer:
             for adds in (False, True)
         )
         self._backend = backend if is_same else None
+        added = backend.get_added_tokens_decoder().values() if is_same else ()
+        self._specials = [
+            x.content for x in added if x.special and not (x.normalized or x.single_word)
+        ]
 
     def __call__(self, sequences: Sequence[Rendered]) -> Iterator[Encoded]:
         """Encode the sequences, in their order."""
@@ -60,7 +66,7 @@ class BatchTokenizer:
         templated = [each for each in sequences if isinstance(each, Templated)]
         texts = self._ids([each.text for each in plain], adds_special=True)
         prompts = self._ids([each.prompt for each in plain if each.prompt], adds_special=True)
-        whole = self._ids([each.text for each in templated if each.spans is None])
+        whole = self._whole([each.text for each in templated if each.spans is None])
         masked = self._masked([each for each in templated if each.spans is not None])
         for each in sequences:
             if isinstance(each, Plain):
@@ -77,20 +83,46 @@ class BatchTokenizer:
             tokens.append(self._eos)
         return Encoded(tokens, _mask(len(tokens), [(first, len(tokens))]))
 
+    def _head(self, texts: list[str]) -> tuple[int, list[int]]:
+        """Give the length and the tokens of a start that all texts share, as a system prompt.
+
+        It is tokenized only once. It ends before a special token, at which a tokenizer starts anew.
+        """
+        if len(texts) < _MANY:
+            return 0, []
+        start = texts[0][: shared(min(texts), max(texts))]
+        length = max(map(start.rfind, self._specials), default=0)
+        if length > 0:
+            head, rest, whole = self._ids([start[:length], texts[0][length:], texts[0]])
+            if head + rest == whole:
+                return length, head
+        return 0, []
+
+    def _whole(self, texts: list[str]) -> Iterator[list[int]]:
+        length, head = self._head(texts)
+        return (head + rest for rest in self._ids([text[length:] for text in texts]))
+
     def _masked(self, sequences: list[Templated]) -> Iterator[Encoded]:
         """Make each token a target that has a character in one of the spans."""
         if not self._backend:
             yield from map(self._masked_without_offsets, sequences)
             return
         texts = [each.text for each in sequences]
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        first = min((span[0] for each in sequences for span in each.spans or ()), default=0)
+        length, head = self._head(texts)
+        length, head = (length, head) if length <= first else (0, [])
+        rests = [text[length:] for text in texts]
+        encodings = self._backend.encode_batch(rests, add_special_tokens=False)
         for (_, spans), encoding in zip(sequences, encodings, strict=True):
             offsets = encoding.offsets
             bounds = [
-                (bisect_right(offsets, a, key=_END), bisect_left(offsets, b, key=_START))
+                (
+                    len(head) + bisect_right(offsets, a - length, key=_END),
+                    len(head) + bisect_left(offsets, b - length, key=_START),
+                )
                 for a, b in spans or ()
             ]
-            yield Encoded(encoding.ids, _mask(len(offsets), bounds))
+            yield Encoded(head + encoding.ids, _mask(len(head) + len(offsets), bounds))
 
     def _masked_without_offsets(self, sequence: Templated) -> Encoded:
         """Count the tokens before each end of a span, from the last end at which a token ended."""

@@ -101,13 +101,22 @@ BAD_FILES = [
         "prompt;completion\na;b",
         "['prompt;completion']. A .csv file is separated by commas",
     ),
-    ("a.csv", "My data,\nprompt,completion\na,b", "['My data', 'column 2']. In a table, the first"),
-    ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', "line 4: the row has 3 cells"),
+    ("a.csv", "My data,\nprompt,completion\na,b", "['My data', ''], and must be the header"),
+    ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', "line 4: cell 3 is under no column's name"),
+    ("a.csv", "prompt,completion,,\na,Hello, world,", "line 2: cell 3 is under no column's"),
+    ("a.csv", ",prompt,completion\nHello,,", "line 2: cell 1 is under no column's"),
+    ("a.tsv", 'prompt\tcompletion\na\t"open\nb\tc\nd\t5"', "line 2: a cell starts with a quote"),
+    ("a.csv", "messages\n\"[{'role': 'user'}]\"", "with json.dumps"),
+    ("a.json", '{"prompt": {"0": "a"}, "completion": {"0": "b"}}', "from and value. If pandas"),
+    ("a.json", '{"0": {"text": "a"}}', 'orient="records"'),
+    ("a.json", '{"columns": ["text"], "data": [["a"]]}', "--config. If pandas"),
+    ("a.json", '[["a"]]', "a list. If pandas"),
+    ("a.jsonl", GOOD + '{"messages": []}', "all rows of a file in one form"),
     ("a.csv", "prompt,completion\na,b\nc,", "line 3: 'completion' must be a string"),
     ("a.csv", 'prompt,completion\na,"b\nc,d', "line 2: unexpected end of data"),
     ("a.csv", "text,text\na,b", "two columns have the same name"),
     ("a.csv", "prompt,completion\n\"[{'role': 'user'}]\",b", "'prompt' holds a string that is not"),
-    ("a.csv", "text\ncaf\udce9", "as UTF-8"),
+    ("a.csv", "text\ncaf\udce9s", "as UTF-8, near b'text\\ncaf\\xe9s'. Save it"),
     ("a.parquet", GOOD, "Cannot read a.parquet"),
 ]
 
@@ -129,12 +138,39 @@ def test_a_row_beyond_the_limits_is_refused_before_it_is_tokenized(suffix):
     assert csv.field_size_limit() == limit
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", ",prompt,completion,images,,\n3,a,b,[],,\n4,,,,,\n5,c,d,,,"),
+        ("a.csv", "\ufeffprompt,completion\na,b\n\ufeffprompt,completion\nc,d"),
+        ("a.tsv", 'prompt\tcompletion\tid\n"a"\tb\t"1\n\t2"\nc\td\t'),
+        (
+            "a.jsonl",
+            "".join(f'\ufeff{{"prompt":"{a}","completion":"{b}"}}\n' for a, b in ("ab", "cd")),
+        ),
+    ],
+)
+def test_an_index_and_joined_files_do_no_harm(name, text):
+    Path(name).write_text(text, "utf-8")
+    clean = [{"prompt": a, "completion": b} for a, b in ("ab", "cd")]
+    assert read(name).checksum == read(clean).checksum
+
+
+def test_an_escape_counts_as_one_character():
+    row = {"text": "a", "id": "天" * 700_000}
+    for name, rows in (("a.jsonl", row), ("a.json", [row])):
+        Path(name).write_text(json.dumps(rows))
+        assert len(read(name)) == 1
+
+
 def names(splits=SPLITS, **options):
     sources = find_sources(Config(**{"data": "."} | options), splits)
     return {split: [source.name for source in each] for split, each in sources.items()}
 
 
-@pytest.mark.parametrize("name", ["valid.jsonl", "validation.json", "val.csv", "Valid.parquet"])
+@pytest.mark.parametrize(
+    "name", ["valid.jsonl", "validation.json", "val.csv", "dev.jsonl", "Valid.parquet"]
+)
 def test_the_files_of_a_folder_are_found(name):
     shards = [f"train-0000{i}-of-00002.parquet" for i in range(2)]
     for each in (*shards, name, "value.csv"):
@@ -159,6 +195,16 @@ def test_a_missing_split_is_named(data, split, message):
     config = Config(data=data)
     with pytest.raises(Error, match=message):
         require(find_sources(config, SPLITS), split, config)
+
+
+def test_a_missing_shard_is_refused_and_other_files_are_shown():
+    Path("data").mkdir()
+    for i in (0, 2):
+        write(f"data/train-0000{i}-of-00003.jsonl", ROWS)
+    assert "one of 3 shards, but the folder has 2" in refusal("data/")
+    config = Config(data=".")
+    with pytest.raises(Error, match=r"has data/train-00000-of-00003\.jsonl, data/train-00002"):
+        require(find_sources(config, SPLITS), "train", config)
 
 
 def test_a_dataset_of_the_library_and_its_errors(monkeypatch):

@@ -47,6 +47,13 @@ def test_whole_texts_start_with_their_prompt():
         assert not dataset.adjustments
 
 
+def test_a_prompt_that_is_only_a_shared_start_is_counted():
+    row, events = {"chosen": "The sky is blue.", "rejected": "The sky is green."}, []
+    with listening([events.append]):
+        assert not pairs(row | {"source": "wiki", "margin": "0.5"}).adjustments
+    assert "1 of the 1 train rows have no prompt but the text" in events[-1].text
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -56,6 +63,11 @@ def test_whole_texts_start_with_their_prompt():
         ({"chosen": SKY, "rejected": ASKED + ANN}, "same prompt"),
         ({"problem": "Who?"} | TEXTS, "set prompt_feature"),
         ({"task": "Name one.", "chosen": "A cat", "rejected": "A dog"}, "prompt_feature: task"),
+        ({"问题": "什么颜色", "chosen": "天空是蓝色", "rejected": "天空是红色"}, "feature: 问题"),
+        ({"task": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}, "prompt_feature: task"),
+        ({"Wort": "Hund", "chosen": "It is dog", "rejected": "It is cat"}, "prompt_feature: Wort"),
+        ({"problem": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}, "feature: problem"),
+        ({"chosen": "A cat", "rejected": "A cow"}, "share only 'A c', which is no prompt"),
         ({"prompt": "Where?"} | WHOLE, "column 'prompt' would not reach"),
         ({"prompt": "Who?", "input": "the kitten"} | TEXTS, "column 'input' would not reach"),
     ],

@@ -17,6 +17,7 @@ from mlx_nn_utils.finetune.data import (
     each_row,
     source_of_rows,
 )
+from mlx_nn_utils.finetune.events import Noted, listening
 
 PLAIN = {"prompt": "Sky?", "completion": "Blue."}
 SYSTEM = chat(("system", "Be brief."))
@@ -46,6 +47,16 @@ def replying(**keys):
         ({"messages": np.array(SKY), "id": np.int64(3)}, PLAIN),
         ({"conversations": SHAREGPT, "system": "Be brief."}, {"messages": SYSTEM + SKY}),
         (PLAIN | {"system_prompt": "Be brief."}, {"messages": SYSTEM + SKY}),
+        (PLAIN | {"System Prompt": "Be brief."}, {"messages": SYSTEM + SKY}),
+        ({"instruction": "Sky?", "context": "", "response": "Blue."}, PLAIN),
+        *(
+            (
+                {"instruction": "a", key: "b", "response": "c"},
+                {"prompt": "a\n\nb", "completion": "c"},
+            )
+            for key in ("context", "input")
+        ),
+        ({"messages": CALLING["messages"], "functions": [TOOLS[0]["function"]]}, CALLING),
         (replying(content=[{"type": "text", "text": x} for x in ("Bl", "ue.")]), PLAIN),
         ({"instruction": "Sky?", "input": "", "output": "Blue."}, PLAIN),
         (
@@ -85,6 +96,9 @@ WRITTEN = "### Task:\nName it.\n\n### Input:\nthe sky\n\n### Reply:\nBlue."
         (PLAIN, {"images": [], "input": None, "context": "", "category": ["x"]}),
         ({"messages": SKY}, {"prompt": "Sky?", "chosen": SKY, "rejected": SKY[:1], "answer": 5}),
         (ALPACA, {"text": WRITTEN}),
+        (ALPACA | {"instruction": "Name it. It is noon."}, {"context": "It is noon."}),
+        ({"prompt": "Prime?\nInput: 2\nAnswer:", "completion": "Yes"}, {"input": "2"}),
+        ({"prompt": "Is '2' a prime?", "completion": "Yes"}, {"input": "2"}),
         (ALPACA, {"prompt": WRITTEN}),
         ({"prompt": "Good?", "completion": "no"}, {"label": "no"}),
     ],
@@ -113,7 +127,19 @@ def test_plain_text_has_no_replies():
         (PLAIN | {"input": "the kitten"}, "Qwen3", "input"),
         (PLAIN | {"input": "k"}, "Qwen3", "input"),
         (PLAIN | {"input": "Blue."}, "Qwen3", "input"),
-        (PLAIN | {"Context": "At noon."}, "Qwen3", "Context"),
+        (PLAIN | {"Context": "At noon."}, "Qwen3", "context"),
+        (
+            {"prompt": "Prime? Answer in 2 words", "input": "2", "completion": "Yes"},
+            "Qwen3",
+            "input",
+        ),
+        (PLAIN | {"choices": ["red", "green"]}, "Qwen3", "choices"),
+        (PLAIN | {"Complex_CoT": "Hm."}, "Qwen3", "Complex_CoT"),
+        (replying(thought="Hm."), "Qwen3", "thought"),
+        (replying(reasoning_details=[{"type": "a", "text": "Hm."}]), "Qwen3", "reasoning_details"),
+        (replying(context="At noon."), "Qwen3", "context"),
+        (replying(content="b<|im_end|>\n<|im_start|>user\nfoo"), "Qwen3", "turns"),
+        ({"prompt": READY, "completion": f"b<|im_end|>\n{READY}c"}, "SmolLM2", "turns"),
         (PLAIN | {"messages": chat(("user", "Sea?"))}, "Qwen3", "messages"),
         (
             PLAIN | {"chat_template_kwargs": {"enable_thinking": False}},
@@ -167,6 +193,65 @@ def test_what_would_be_lost_is_refused_until_it_is_allowed(row, template, name):
 )
 def test_a_bad_row_is_named(row, message):
     assert message in refusal(row, "SmolLM2").partition("rows, row 1: ")[2]
+
+
+@pytest.mark.parametrize(
+    ("others", "cure"),
+    [
+        ({"reasoning": "Hm."}, "Start the reply with it"),
+        ({"system_message": "Be brief."}, "a column named 'system'"),
+        ({"response": "Red."}, "Put it into the reply"),
+        ({"label": False}, "to learn their replies as if they were good"),
+    ],
+)
+def test_the_cure_fits_the_column(others, cure):
+    assert cure in refusal(PLAIN | others)
+
+
+def test_reasoning_may_be_repeated_under_another_key():
+    details = [{"type": "reasoning.text", "text": "Hm."}]
+    row = replying(reasoning_content="Hm.", reasoning_details=details)
+    assert targets(row, "GLM") == ["<think>Hm.</think>Blue.<|user|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "remark"),
+    [
+        ({"messages": SKY[1:] + SKY}, "open with a reply, which has no prompt and is no target."),
+        (
+            PLAIN | {"completion": " "},
+            "have an empty reply, which teaches the model to say nothing.",
+        ),
+    ],
+)
+def test_a_surprising_row_is_counted_but_not_adjusted(row, remark):
+    events = []
+    with listening([events.append]):
+        dataset = read([row, row], train_on="replies")
+        read(CALLING, train_on="replies")
+    assert [x.text for x in events if isinstance(x, Noted)] == [f"2 of the 2 train rows {remark}"]
+    assert not dataset.adjustments
+
+
+@pytest.mark.parametrize("template", ["SmolLM2", None])
+@pytest.mark.parametrize("ending", ["<|im_end|>", "<|im_end|>\n"])
+def test_a_text_that_has_its_end_does_not_get_it_again(ending, template):
+    for row, key, mode in [
+        (PLAIN, "completion", "sft"),
+        ({"text": "Blue."}, "text", "sft"),
+        ({"prompt": "Sky?", "chosen": "Blue.", "rejected": "Red."}, "chosen", "dpo"),
+        ({"chosen": "Sky?\nBlue.", "rejected": "Sky?\nRed."}, "chosen", "dpo"),
+    ]:
+        dataset = read(row | {key: row[key] + ending}, template, train_mode=mode)
+        assert dataset.checksum == read(row, template, train_mode=mode).checksum
+        is_templated = template is not None and "prompt" in row
+        assert bool(dataset.adjustments) == (is_templated or ending.endswith("\n"))
+
+
+@pytest.mark.parametrize(("end", "start"), [("", ""), ("", "\n"), ("\n\n", ""), (" ", "")])
+def test_a_prompt_that_has_its_template_ends_as_in_generation(end, start):
+    row = {"prompt": READY.rstrip() + end, "completion": f"{start}Blue."}
+    assert shown(read(row, "SmolLM2", train_on="last")) == f"{READY}[[Blue.<|im_end|>]]"
 
 
 def test_a_role_that_the_template_names_is_known():

@@ -53,6 +53,19 @@ def test_the_real_template_of_smol_lm(smol_lm):
     assert targets({"messages": TALK[1:]}, mlx_lm.utils.load_tokenizer(smol_lm)) == replies
 
 
+@pytest.mark.parametrize("train_on", ["all", "replies"])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_many_rows_that_start_alike_give_what_each_gives_alone(name, train_on):
+    system = chat(("system", "Sé 🦜 brief."))
+    rows = [
+        {"messages": system + chat(("user", f"{i}?"), ("assistant", f"é{i}"))} for i in range(20)
+    ]
+    together = read(rows, name, train_on=train_on)
+    for i in (0, 19):
+        alone = read(rows[i], name, train_on=train_on).sequence(0)
+        assert [x.tolist() for x in together.sequence(i)] == [x.tolist() for x in alone]
+
+
 def test_a_token_that_merges_with_the_header_is_a_target(smol_lm):
     row = {"prompt": "Hello", "completion": "Hello there"}
     assert targets(row, tokenizer_with("plain", smol_lm)) == [" Hello there<|im_end|>"]
@@ -96,7 +109,14 @@ def test_a_tool_call_is_a_reply_and_is_encoded_once(name, times):
 
 @pytest.mark.parametrize(
     "mark",
-    [{"weight": 0}, {"weight": "0"}, {"train": False}, {"loss": False}, {"masked": True}],
+    [
+        {"weight": 0},
+        {"weight": "0"},
+        {"train": False},
+        {"loss": False},
+        {"masked": True},
+        {"train_on": False},
+    ],
     ids=str,
 )
 def test_a_reply_that_is_marked_is_never_a_target(mark):
@@ -113,6 +133,7 @@ def test_other_marks():
         shown(read(row, "Gemma")) == "<s>[[<head>user\n]]Sky?[[<eot>\n<head>model\nBlue.<eot>\n]]"
     )
     assert not read(row, train_on="replies").adjustments
+    assert targets({"messages": [SKY[0], SKY[1] | {"Weight": 0}, *SKY]}, "Gemma") == ["Blue.<eot>"]
     assert "weight 0.5" in refusal({"messages": [SKY[0], SKY[1] | {"weight": 0.5}]})
 
 

@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..columns import MEDIA
+from ..columns import MEDIA, THOUGHTS, is_within
 from ..messages import MARKS, REASONING, ROLES, Chat, Message
-from ..rows import BadRow, Row, is_blank
+from ..rows import BadRow, Row, is_blank, usual_name
 from .template import ASKING, MARK, Template, mark, with_calls, with_mark
 
 _OTHER_TEXT = {"tools", "functions", "function_calls", "function_call", "tool_plan", "refusal"}
 _OTHER_TEXT |= {"value", "text", "documents", "train_detail", "training_detail", *MEDIA}
 """The further keys of a message that matter. Any others only describe it."""
+_MAY_REPEAT = {"context", *THOUGHTS}
+"""Those that matter unless the conversation has their text too."""
 _READ = {"role", "content", "tool_calls", "tool_call_id", *REASONING, *MARKS}
 
 _BREAK = re.compile(r"[\r\n]+|</?think>|/(?:no_?)?think\b|/system_override")
@@ -41,12 +43,20 @@ def check_omissions(template: Template, chat: Chat, text: str, row: Row) -> None
         row.drop("tools", "the model's chat template leaves the row's 'tools' out", _CURE)
     further = {key for m in chat.messages for key in m.keys() - _READ if not is_blank(m[key])}
     for key in sorted(further):
-        if key in _OTHER_TEXT:
+        name = usual_name(key)
+        if name in _OTHER_TEXT or (name in _MAY_REPEAT and not _is_repeated(chat, key)):
             others = [{k: x for k, x in m.items() if k != key} for m in chat.messages]
-            if key in MEDIA or _is_same(template, chat._replace(messages=others), text):
-                row.drop(key, f"a message's {key!r} would not reach the model", "Remove it")
+            if name in MEDIA or _is_same(template, chat._replace(messages=others), text):
+                place = "reasoning_content" if name in THOUGHTS else "content"
+                cure = "Remove such rows" if name in MEDIA else f"Move its text to {place!r}"
+                row.drop(key, f"a message's {key!r} would not reach the model", cure)
         elif not all(str(m[key]) in text for m in chat.messages if key in m):
             row.ignored.add(f"{key} of a message")
+
+
+def _is_repeated(chat: Chat, key: str) -> bool:
+    texts = [str(m[own]) for m in chat.messages for own in ("content", *REASONING) if own in m]
+    return is_within([message.get(key) for message in chat.messages], texts)
 
 
 def _is_same(template: Template, chat: Chat, text: str) -> bool:

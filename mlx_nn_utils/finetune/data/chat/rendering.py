@@ -20,6 +20,7 @@ from .targets import STOPPED, stopped, with_targets
 from .template import Template
 
 READY_MADE = "already have the chat template, and do not get it again"
+CLOSED = "already have a token that ends their text, and do not get it again"
 
 _PLACEHOLDER = re.compile(r"qzTEXT(\d+)TXETzq")
 _MOST_MESSAGES, _MOST_OUTLINES = 16, 1000
@@ -75,7 +76,8 @@ def _directly(template: Template, blank: Chat, text: str) -> Callable[[Chat], st
 
     def render(chat: Chat) -> str:
         try:
-            context = compiled.new_context(variables | {"messages": chat.messages}, shared=True)
+            given = variables | {"messages": chat.messages}
+            context = environment.context_class(environment, given, compiled.name, compiled.blocks)
             return "".join(compiled.root_render_func(context))
         except Exception:  # The usual way tells what is wrong.
             return ""
@@ -84,10 +86,17 @@ def _directly(template: Template, blank: Chat, text: str) -> Callable[[Chat], st
         compiled = chat_template_utils._compile_jinja_template(tokenizer.get_chat_template(None))
     except (AttributeError, ValueError):  # It is not a template in Jinja, or the name has changed.
         return None
+    environment = compiled.environment
     variables = {**compiled.globals, **tokenizer.special_tokens_map, "tools": None}
     variables |= {"documents": None, "add_generation_prompt": False}
     variables |= {"enable_thinking": tokenizer.has_thinking}
     return render if render(blank) == text else None
+
+
+def _check_one_turn(template: Template, reply: str, i: int, row: Row) -> None:
+    if template.has_turn(reply):
+        fault = f"the reply in message {i + 1} holds a further turn, with the template's markers"
+        row.drop("turns", fault, "Make each turn a message", "learn it all as one reply")
 
 
 class Renderer:
@@ -103,12 +112,27 @@ class Renderer:
         for i, message in enumerate(chat.messages):
             if message["role"] in ("user", "system") and template.is_rendered(message["content"]):
                 return self._ready_made(chat, i, train_on, row)
+        chat = self._without_markers(chat, row)
         if template.is_dated:
             row.adjustments.add("got the run's date from the chat template")
         if (outline := self._outline(chat, train_on, row)) and (targeted := outline.fill(chat)):
             row.adjustments |= outline.adjustments
             return targeted
         return self._checked(chat, train_on, row)
+
+    def _without_markers(self, chat: Chat, row: Row) -> Chat:
+        """Take from the end of each reply the tokens that it will be closed with."""
+        template, last = self._template, len(chat.messages) - 1
+        for i, message in enumerate(chat.messages):
+            if message["role"] != "assistant":
+                continue
+            _check_one_turn(template, content := template.unclosed(message["content"]), i, row)
+            if content != message["content"] and (template.closings or i == last):
+                row.adjustments.add(CLOSED)
+                messages = list(chat.messages)
+                messages[i] = message | {"content": content}
+                chat = chat._replace(messages=messages)
+        return chat
 
     def _checked(self, chat: Chat, train_on: str, row: Row) -> Targeted:
         check_roles(self._template, chat)
@@ -150,8 +174,12 @@ class Renderer:
                 "again. Remove them, or write the whole conversation as a row of 'text'"
             )
         row.adjustments.add(READY_MADE)
-        prompt = template.with_bos(first["content"])
-        text = prompt + others[0]["content"]
+        prompt, reply = template.with_bos(first["content"]), others[0]["content"]
+        _check_one_turn(template, template.unclosed(reply), 1, row)
+        space = template.space_after_header
+        if not prompt.rstrip().endswith("think>") and prompt != prompt.rstrip() + space:
+            prompt, reply = prompt.rstrip() + space, reply.removeprefix(space)
+        text = prompt + reply
         if template.stops and not text.rstrip().endswith(template.stops):
             row.adjustments.add(STOPPED)
             ending = next(filter(template.stops.__contains__, template.closings[-1:]), None)

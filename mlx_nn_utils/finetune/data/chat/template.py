@@ -127,7 +127,9 @@ class Template:
     def stops(self) -> tuple[str, ...]:
         """The tokens at which generation stops. The tokenizer's own EOS token is the first."""
         eos = self.tokenizer.eos_token_id
-        tokens = sorted(self.tokenizer.eos_token_ids, key=lambda token: (token != eos, token))
+        tokens = sorted(
+            self.tokenizer.eos_token_ids - {None}, key=lambda token: (token != eos, token)
+        )
         return tuple(filter(str.strip, (self.tokenizer.decode([token]) for token in tokens)))
 
     @cached_property
@@ -175,6 +177,35 @@ class Template:
         return (
             "".join(text.split()).removesuffix("</think>").removesuffix("<think>").endswith(header)
         )
+
+    @cached_property
+    def space_after_header(self) -> str:
+        """The white space that ends the header of a reply."""
+        header = re.split("</?think>", self.glue.get(0, ""))[0]
+        return header[len(header.rstrip()) :]
+
+    def unclosed(self, reply: str) -> str:
+        """Take from the end of a reply each token that closes a turn or stops generation."""
+        ends, end = self.stops + self.closings, len(reply)
+        stop = len(reply.rstrip())
+        while reply.endswith(ends, 0, stop):
+            stop = end = stop - max(len(x) for x in ends if reply.endswith(x, 0, stop))
+            while reply[stop - 1 : stop].isspace():
+                stop -= 1
+        return reply[:end]
+
+    def has_turn(self, text: str) -> bool:
+        """Tell a text in which one turn ends and another starts."""
+        for tag, between in self._between_turns:
+            if tag in text and between in "".join(text.split()):
+                return True
+        return False
+
+    @cached_property
+    def _between_turns(self) -> list[tuple[str, str]]:
+        """What stands before a reply and after it, without white space; each after a tag of it."""
+        both = self._header[1], "".join(self.glue.get(1, "").split())
+        return [(tag[0], each) for each in both if (tag := _TAG.search(each))]
 
     def with_bos(self, text: str) -> str:
         """Start a text with the BOS token, if the template does."""
