@@ -10,7 +10,7 @@ from .smol_lm import SMOL_LM
 
 DATA = Path(__file__).parent / "data"
 FLAGS = (
-    "--train --train-on replies --iters 24 --batch-size 1 --num-layers 8 --learning-rate 2e-4 "
+    "--train --train-on replies --iters 24 --batch-size 2 --num-layers 16 --learning-rate 5e-5 "
     "--steps-per-report 6 --memory-budget 1GB --overwrite"
 )
 
