@@ -14,6 +14,7 @@ from .. import trees
 from .._mlx.bits import checksum
 from ..modules.adapters import adapters_of, wrapped_key
 from ..offloading.weights import readable
+from . import pretrained
 from .config import Config
 from .errors import Error, refusing
 from .vocabulary import vocabulary_layers
@@ -68,6 +69,7 @@ def options_to_save(model: Any, config: Config) -> dict[str, Any]:
     """Give the contents of ``adapter_config.json``, by which mlx-lm rebuilds the adapters."""
     options = config.as_json()
     options.update(resume=False, overwrite=False)  # The file may serve as a --config.
+    options["base_fingerprint"] = pretrained.fingerprint(config.model)
     if config.train_embeddings and config.fine_tune_type != "full":
         inside = {id(adapter): key for b in model.layers for key, adapter in adapters_of(b)}
         keys = {inside.get(id(adapter), path) for path, adapter in adapters_of(model)}

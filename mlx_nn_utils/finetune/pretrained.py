@@ -23,6 +23,7 @@ from .errors import Error, refusing
 
 _READING = "Reading the weights"
 _WEIGHTS = "model*.safetensors"
+_PAGES, _PAGE = 256, 4096
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\.safetensors)")
 
 
@@ -40,8 +41,20 @@ def _downloaded(name: str, with_weights: bool) -> Path:
         "connection and the free disk space, and run again: finished files are kept."
     )
     # The errors of the hub's HTTP client share no other base.
-    with refusing(f"Cannot load --model {name}", Exception, cure=cure):
+    with refusing(f"Cannot load --model {name}, which is no folder here", Exception, cure=cure):
         return utils._download(name, allow_patterns=patterns)
+
+
+def fingerprint(name: str) -> str:
+    """Tell a model's files of weights from others, by their sizes and some pages of each."""
+    crc = 0
+    for path in sorted(folder_of(name).glob(_WEIGHTS)):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for page in range(_PAGES):
+                file.seek(size * page // _PAGES)
+                crc = zlib.crc32(b"%d" % size + file.read(_PAGE), crc)
+    return f"{crc:08x}"
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:

@@ -111,3 +111,16 @@ def test_a_folder_without_its_options_is_refused(text, flags, capsys):
         Path("adapters/adapter_config.json").write_text(text)
     assert main(["eval"]) == 2
     assert "adapters" in capsys.readouterr().err
+
+
+def test_a_run_finds_its_files_from_any_folder_and_knows_its_base(flags, small, monkeypatch):
+    shutil.copytree(flags[1], "base")
+    ours(*flags, "--model", "base", "--keep-best", "--iters", "1")
+    expected = evaluated("--adapter-path", "adapters/best")
+    shutil.copytree(small(seed=1), "elsewhere/base")
+    monkeypatch.chdir("elsewhere")
+    assert evaluated("--adapter-path", "../adapters/best") == expected
+    shutil.copytree("base", "../base", dirs_exist_ok=True)
+    with pytest.raises(finetune.Error, match="now has other weights"):
+        finetune.Run.open("../adapters").load()
+    assert evaluated("--adapter-path", "../adapters", "--model", "base") != expected

@@ -196,5 +196,5 @@ def test_a_dropped_download(monkeypatch):
 
     monkeypatch.setattr(utils, "snapshot_download", dropped)
     for load in (pretrained.load_tokenizer, pretrained.load_lazily, pretrained.load_shapes):
-        with pytest.raises(Error, match=r"someone/model: peer closed connection.*run again"):
+        with pytest.raises(Error, match=r"someone/model.*: peer closed connection.*run again"):
             load("someone/model", False)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import Error
-from ..events import note
+from ..events import note, warn
 from ..fit import Inference, RowSizes, fit_inference
 from ..objectives import Objective
 from ..ranks import rank_count
@@ -24,6 +24,8 @@ def score(run: "Run", objective: Objective, split: str) -> dict[str, float]:
 
 def prepare(run: "Run", objective: Objective, split: str) -> None:
     """Show the objective the model that the run started from, if its loss refers to that."""
+    if run.has_other_base:
+        warn(f"{run.config.model} has other weights than the run was trained on.")
     if not objective.has_reference:
         return
     if (file := run.config.resume_adapter_file) and not Path(file).exists():

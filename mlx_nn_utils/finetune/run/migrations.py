@@ -8,6 +8,7 @@ from ..config import Config, InvalidOption, LearningRateSchedule, LoraParameters
 from ..errors import Error
 from ..fit import Fit, Placement
 from ..fit.choosing import rows_on_a_rank
+from .files import BEST
 from .state import TrainState, settings_of
 
 _OF_ONE_CALL = {"trust_remote_code", "memory_budget", "resume", "overwrite", "rank"}
@@ -17,9 +18,9 @@ ARCHITECTURE = {"fine_tune_type", "num_layers", "lora_parameters", "train_embedd
 """The options that say how trained weights fit into the model."""
 
 
-def options_of(stored: dict[str, Any]) -> dict[str, Any]:
+def options_of(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Give those of an ``adapter_config.json`` that are valid today, and can run no code."""
-    options = _valid(stored)
+    options = _found_from_here(_valid(stored), folder)
     entries = options.get("hf_dataset") or []
     entries = [_hub_entry(each) for each in (entries if isinstance(entries, list) else [entries])]
     data = str(options.setdefault("data", ""))
@@ -28,6 +29,18 @@ def options_of(stored: dict[str, Any]) -> dict[str, Any]:
     if not all(entries):
         entries, data = [], ""
     return options | {"hf_dataset": entries or None, "data": data}
+
+
+def _found_from_here(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Relative paths start where the run was started, which its own path leads back to."""
+    own = Path(str(options.get("adapter_path", ""))).parts
+    parts = folder.resolve().parts
+    parts = parts[:-1] if parts[-1:] == (BEST,) != own[-1:] else parts
+    if not own or parts[-len(own) :] != own or (start := Path(*parts[: -len(own)])) == Path.cwd():
+        return options
+    names = options.keys() & {"model", "data", "resume_adapter_file"}
+    paths = {name: start / str(options[name]) for name in names if options[name]}
+    return options | {name: str(path) for name, path in paths.items() if path.exists()}
 
 
 def _hub_entry(entry: Any) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import adapters, pretrained
 from ..config import Config, overridden
@@ -21,6 +21,13 @@ from ..runtime import running
 from . import files, metrics, migrations, replacing
 
 RowDicts = Iterable[Mapping[str, Any]]
+
+
+class _Base(NamedTuple):
+    """The model that a run was trained on, and whether the user has named one in its place."""
+
+    fingerprint: str | None = None
+    is_chosen: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Run:
     """The rows that came from Python. They are never written to the folder."""
     _has_own_data: bool = field(default=True, repr=False)
     """Whether ``config.data`` is what it was trained on."""
+    _base: _Base = field(default_factory=_Base, repr=False)
     _stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, repr=False, compare=False)
     """Which file each path led to when this was made."""
 
@@ -72,13 +80,14 @@ class Run:
         if not (stored.get("model") or options.get("model")):
             raise Error(f"{folder / files.OPTIONS} names no base model. Pass --model.")
         try:
-            own = migrations.options_of(stored)
+            own = migrations.options_of(stored, folder)
         except Error as error:
             raise Error(f"{problem}: {error}") from None
         changes = {name: x for name, x in options.items() if name not in migrations.ARCHITECTURE}
         changes = ({"hf_dataset": None} if "data" in changes else {}) | changes
         config = Config(**overridden(own, changes) | {"adapter_path": folder})
-        return cls(config, file, date, {}, "data" not in changes)
+        base = _Base(stored.get("base_fingerprint"), is_chosen="model" in changes)
+        return cls(config, file, date, {}, "data" not in changes, base)
 
     @property
     def folder(self) -> Path:
@@ -156,7 +165,18 @@ class Run:
                 "the folder again with Run.open."
             )
         model = pretrained.load_lazily(self.config.model, self.config.trust_remote_code)
+        if self.has_other_base and not self._base.is_chosen:
+            raise Error(
+                f"{self.config.model} now has other weights than {self.folder} was trained on. "
+                "Pass --model with the right one, or with this one if you mean it."
+            )
         return adapters.for_inference(model, self.config, self.weights_file)
+
+    @property
+    def has_other_base(self) -> bool:
+        """Whether the model is known not to be the one that it was trained on."""
+        known = self._base.fingerprint
+        return known is not None and known != pretrained.fingerprint(self.config.model)
 
     def with_weights(self, file: str | Path | None) -> "Run":
         """Give this run with other trained weights, or with none."""
