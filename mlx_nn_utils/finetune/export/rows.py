@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _MOST_ROWS, _MOST_TOKENS = 32, 4096
 _BATCH_TOKENS = 512
-_FIRST_TOKENS, _LAST_TOKENS = 256, 768
+_FIRST_TOKENS, _LAST_TOKENS = 128, 384
 """A long row is cut to these, so that neither its instructions nor its last targets are lost."""
 
 _STAND_INS = (

@@ -203,7 +203,7 @@ def test_a_long_row_is_checked_on_its_last_targets():
     tokens, mask = run.dataset("valid").sequence(0)
     end = mask.nonzero()[0][-1] + 1
     assert end > 2000
-    window = mx.array([*tokens[:256].tolist(), *tokens[end - 768 : end].tolist()])
+    window = mx.array([*tokens[:128].tolist(), *tokens[end - 384 : end].tolist()])
     losses = nn.losses.cross_entropy(loaded("base", "adapters")(window[None, :-1])[0], window[1:])
     expected = losses[-int(mask.sum()) :].mean().item()
     assert run.export("out").tuned_loss == pytest.approx(expected, rel=1e-4)
