@@ -91,7 +91,7 @@ def make(request):
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """Give a function that gives the folder of a small random Llama."""
-    pytest.importorskip("mlx_lm.cli_ui")
+    pytest.importorskip("mlx_nn_utils.finetune")
     from mlx_lm import utils
     from mlx_lm.models import llama
 

@@ -7,7 +7,7 @@ from itertools import groupby
 import pytest
 from templates import chat, tokenizer_with
 
-pytest.importorskip("mlx_lm.cli_ui")
+pytest.importorskip("mlx_nn_utils.finetune")
 
 from mlx_nn_utils.finetune.config import Config
 from mlx_nn_utils.finetune.data import Dataset, Encoder, find_sources, source_of_rows

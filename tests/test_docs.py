@@ -40,7 +40,7 @@ def commands_of(page):
 
 
 def need_the_lora_extra():
-    pytest.importorskip("mlx_lm.cli_ui")
+    pytest.importorskip("mlx_nn_utils.finetune")
 
 
 def execute(code):

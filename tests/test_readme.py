@@ -64,6 +64,7 @@ def check_rake(words, tmp_path, _):
 
 def check_pip(words, *_):
     """The extra has every package that the commands import."""
+    pytest.importorskip("mlx_nn_utils.finetune")
     extra = re.fullmatch(r"pip install \.\[(\w+)\]", " ".join(words))[1]
     wanted, installed = ["mlx-nn-utils"], set()
     for name in wanted:
@@ -81,7 +82,7 @@ def check_pip(words, *_):
 
 def check_command(words, tmp_path, request):
     """Run it on a tiny model, and after a run if it needs one."""
-    pytest.importorskip("mlx_lm.cli_ui")
+    pytest.importorskip("mlx_nn_utils.finetune")
     patch = request.getfixturevalue("monkeypatch")
     patch.chdir(tmp_path)
     patch.setattr(check, "WORKLOADS", [])  # tests/commands has the whole check.

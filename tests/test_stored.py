@@ -66,7 +66,7 @@ def test_a_saved_run_with_every_optional_part_resumes_to_the_same_bits():
 
 
 def test_an_adapter_folder_resumes_to_the_same_bits(tmp_path, monkeypatch):
-    pytest.importorskip("mlx_lm.cli_ui")
+    pytest.importorskip("mlx_nn_utils.finetune")
     shutil.copytree(STORED / "adapters-1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("LD_PRELOAD", raising=False)  # OpenBLAS rounds otherwise on each processor.

@@ -31,8 +31,8 @@ def format_export(result: Exported) -> str:
     if result.kept is not None:
         rows = f"{result.checked_on} rows" if result.checked_on else "built-in chats"
         lines = [
-            f"The merge kept {result.kept:.1%} of the training. Loss on {rows}: "
-            f"tuned {result.tuned_loss:.3f}, exported {result.loss:.3f}.",
+            f"The merge kept {result.kept:.1%} of the training.",
+            f"Loss on {rows}: tuned {result.tuned_loss:.3f}, exported {result.loss:.3f}.",
             f"Wrote {result.path}, in {result.bits} bits.",
         ]
     lines += [f"In {program}:\n  {line}" for program, line in result.usage.items()]

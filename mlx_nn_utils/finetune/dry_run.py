@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from ..planning.plan import in_mib
-from . import adapters, pretrained
 from .config import Config
 from .data import Dataset
 from .errors import refusing
 from .evaluation.scoring import row_sizes
 from .events import Working, emit, note
 from .fit import Forecast, budget_of, estimate_inference, estimate_training
+from .model import adapters, pretrained
+from .model.vocabulary import require_known_tokens
 from .objectives import Objective
 from .trainer import Job, model_to_train
-from .vocabulary import require_known_tokens
 
 _ERRORS = OSError, RuntimeError, ValueError, LookupError, AttributeError, TypeError
 

@@ -16,12 +16,12 @@ from typing import Any
 import mlx.core as mx
 
 from .._mlx.limits import short_of_the_limit
-from . import adapters
 from .config import Config
 from .data import Indices
 from .errors import Error
 from .events import Saved, Working, emit, note
 from .fit import Training
+from .model import adapters
 from .objectives import Key, Objective
 from .ranks import on_any_rank
 from .reports import Reports

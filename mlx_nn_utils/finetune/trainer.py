@@ -10,13 +10,14 @@ from mlx_lm.utils import get_total_parameters
 
 from .. import trees
 from ..training.checkpoints.errors import LoadError, OtherBaseError
-from . import adapters, pretrained
 from .config import Config
 from .data import Sources, WouldDrop, find_sources, require, source_of_rows
 from .errors import Error
 from .events import Callback, Planned, emit, listening, note
 from .fit import Training, budget_of, fit_training
 from .loop import Loop
+from .model import adapters, pretrained
+from .model.vocabulary import require_known_tokens
 from .objectives import Objective, make_objective
 from .optimizers import check_schedule, make_optimizer
 from .ranks import rank_count, today
@@ -27,7 +28,6 @@ from .run.state import RESUME_CURE
 from .run.trackers import require_known_trackers
 from .run.writer import saved_state
 from .runtime import running
-from .vocabulary import require_known_tokens
 
 
 def train(

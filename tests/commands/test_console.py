@@ -8,7 +8,7 @@ from finetuning import ours, write
 
 from mlx_nn_utils.commands.cli import main
 
-events = pytest.importorskip("mlx_nn_utils.finetune.events")
+events = pytest.importorskip("mlx_nn_utils.finetune").events
 
 
 class Terminal(io.StringIO):

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 from finetuning import refusal
 
-pytest.importorskip("mlx_lm.cli_ui")
+pytest.importorskip("mlx_nn_utils.finetune")
 
 from mlx_lm import convert, lora
 
 from mlx_nn_utils import finetune
 from mlx_nn_utils.commands.cli import main
 from mlx_nn_utils.commands.lora import make_parser
-from mlx_nn_utils.finetune import pretrained
+from mlx_nn_utils.finetune.model import pretrained
 
 pytestmark = pytest.mark.usefixtures("flags")
 

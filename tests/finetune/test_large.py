@@ -15,6 +15,7 @@ from support import assert_close
 from mlx_nn_utils.commands.cli import main
 
 mlx_lm = pytest.importorskip("mlx_lm")
+pytest.importorskip("mlx_nn_utils.finetune")
 pytestmark = pytest.mark.slow
 
 

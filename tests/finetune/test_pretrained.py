@@ -11,8 +11,11 @@ from mlx.utils import tree_flatten
 
 utils = pytest.importorskip("mlx_lm.utils")
 
-from mlx_nn_utils.finetune import events, pretrained  # noqa: E402
+pytest.importorskip("mlx_nn_utils.finetune")
+
+from mlx_nn_utils.finetune import events  # noqa: E402
 from mlx_nn_utils.finetune.errors import Error  # noqa: E402
+from mlx_nn_utils.finetune.model import pretrained  # noqa: E402
 from mlx_nn_utils.lm.estimating import Estimate  # noqa: E402
 from mlx_nn_utils.offloading.weights import bytes_on_disk  # noqa: E402
 

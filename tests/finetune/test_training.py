@@ -16,7 +16,7 @@ from support import assert_close
 from mlx_nn_utils.commands.cli import main
 
 mlx_lm = pytest.importorskip("mlx_lm")
-events = pytest.importorskip("mlx_nn_utils.finetune.events")
+events = pytest.importorskip("mlx_nn_utils.finetune").events
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.make_train_step")]
 
 

@@ -68,7 +68,7 @@ def early_users(arrays):
 @pytest.fixture
 def early(monkeypatch):
     """Collect those of all evaluations, but for the casts and stacks of the stream for reads."""
-    pytest.importorskip("mlx_lm")
+    pytest.importorskip("mlx_nn_utils.finetune")
     found = set()
 
     def spying(evaluate):
@@ -111,7 +111,7 @@ def test_each_use_of_a_weight_on_disk(kind, is_dora_first, tmp_path, early):
 
 def test_each_use_of_a_pretrained_weight(tmp_path, early):
     saved_as_published("experts", tmp_path, True)
-    from mlx_nn_utils.finetune import pretrained
+    from mlx_nn_utils.finetune.model import pretrained
 
     model = with_dora(pretrained.load_lazily(str(tmp_path), False))
     mx.eval(model.trainable_parameters())
@@ -120,7 +120,7 @@ def test_each_use_of_a_pretrained_weight(tmp_path, early):
 
 def test_sanitizing_and_casting_stay_off_the_default_stream(tmp_path, monkeypatch):
     saved_as_published("experts", tmp_path, False)
-    from mlx_nn_utils.finetune import pretrained
+    from mlx_nn_utils.finetune.model import pretrained
 
     streams = []
 

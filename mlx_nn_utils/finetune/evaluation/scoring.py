@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from ..errors import Error
 from ..events import note, warn
 from ..fit import Inference, RowSizes, fit_inference
+from ..model.vocabulary import require_known_tokens
 from ..objectives import Objective
 from ..ranks import rank_count
-from ..vocabulary import require_known_tokens
 
 if TYPE_CHECKING:
     from ..run import Run

@@ -16,7 +16,7 @@ import numpy.typing as npt
 from ...lm.head import Cut, NoCut, find_cut
 from ..errors import Error
 from .layers import split_into_blocks
-from .rows import Rows, batched
+from .rows import MergeRows, batched
 from .storage import floats, spans
 from .walking import evaluate, in_float32, read, walk
 
@@ -41,7 +41,11 @@ class Check:
     """Compares models with the tuned one. Each comes from a function that loads it lazily."""
 
     def __init__(
-        self, rows: Rows, tuned: Callable[[], nn.Module], base: Callable[[], nn.Module], budget: int
+        self,
+        rows: MergeRows,
+        tuned: Callable[[], nn.Module],
+        base: Callable[[], nn.Module],
+        budget: int,
     ) -> None:
         self._logits_at_once = min(_MOST_LOGITS, budget // 64)
         batches = batched(rows.check)
@@ -61,7 +65,8 @@ class Check:
                 "The tuned model's loss is not finite, so there is nothing to export. Export an "
                 "earlier checkpoint, or train again with a lower --learning-rate."
             )
-        moved = self._divergence(self._predict(base(), "Running the base model")[0])
+        untrained, self.base_loss = self._predict(base(), "Running the base model")
+        moved = self._divergence(untrained)
         self._counted = np.argsort(-moved)[: None if rows.source else _STAND_IN_TARGETS]
         self._moved = max(moved[self._counted].mean(), _NOISE)
 

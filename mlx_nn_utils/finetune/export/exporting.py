@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from ...planning.plan import in_mib
 from ...trees import nbytes
-from .. import pretrained
-from ..adapters import read_trained
 from ..errors import Error
 from ..events import note
 from ..fit import budget_of
+from ..model import pretrained
+from ..model.adapters import read_trained
 from . import folder, gguf, peft
 from .checking import Check, Score
 from .layers import split_into_blocks
 from .merging import merge
-from .planning import Container, Plan, make_plan
-from .rows import Rows, batched, choose_rows
+from .planning import Container, MergePlan, make_plan
+from .rows import MergeRows, batched, choose_rows
 from .target import Target
 
 if TYPE_CHECKING:
@@ -74,12 +74,18 @@ def export(
     load_base = partial(pretrained.load_lazily, config.model, config.trust_remote_code)
     tokenizer = pretrained.load_tokenizer(config.model, config.trust_remote_code)
     header = gguf.describe(load_base(), tokenizer, target.path.stem) if format == "gguf" else None
-    _require_room(run.load_lazily(), budget_of(config))
     plans = _plans(partial(make_plan, load_base(), saved, container, bits), bits)
     rows = choose_rows(run, load_base(), tokenizer)
+    _require_room(run.load_lazily(), rows, budget_of(config))
     _note_missing(rows)
     with target.draft() as draft:
         check = Check(rows, run.load_lazily, load_base, budget_of(config))
+        if run.has_other_base and not (rows.source and check.tuned_loss < check.base_loss):
+            raise Error(
+                f"{config.model} has other weights than the run was trained on, and the run's rows "
+                "do not show that its training holds there. Pass the --model that it was trained "
+                "on, or --data if its rows are gone."
+            )
         plan, score = _merge_until_kept(run, plans, rows, check, draft, base_folder)
         settings = folder.config_for(base_folder, plan)
         if header:
@@ -107,17 +113,24 @@ def _container(format: str, bits: int | None) -> Container | None:
     return container
 
 
-def _require_room(model: Any, budget: int) -> None:
-    """The embedding and the head stay in memory, beside a block before and after its merge."""
-    *blocks, outside = (nbytes(block.arrays) for block in split_into_blocks(model))
-    if (needed := outside + 2 * max(blocks, default=0)) > budget:
+def _require_room(model: Any, rows: MergeRows, budget: int) -> None:
+    """Count the embedding and the head, a block before and after its merge, and the activations."""
+    parts = split_into_blocks(model)
+    *blocks, outside = (nbytes(block.arrays) for block in parts)
+    shapes = [layer.matrix.shape[-2:] for layer in parts[0].layers.values()]
+    hidden, widest = min(map(max, shapes), default=0), max(map(max, shapes), default=0)
+    sizes = [
+        [tokens.size for tokens, _ in batched(each)] for each in (rows.calibration, rows.check)
+    ]
+    activations = 4 * max(sum(each) * hidden + 2 * max(each, default=0) * widest for each in sizes)
+    if (needed := outside + 2 * max(blocks, default=0) + activations) > budget:
         raise Error(
             f"A merge of this model holds at least {in_mib(needed)}, but the budget is "
             f"{in_mib(budget)}. Raise --memory-budget."
         )
 
 
-def _plans(plan_with: "partial[Plan]", bits: int | None) -> list[Plan]:
+def _plans(plan_with: "partial[MergePlan]", bits: int | None) -> list[MergePlan]:
     """List what to try in turn."""
     plans = [plan_with()]
     for least in () if bits else _MORE_BITS:
@@ -125,19 +138,24 @@ def _plans(plan_with: "partial[Plan]", bits: int | None) -> list[Plan]:
     return plans
 
 
-def _note_missing(rows: Rows) -> None:
+def _note_missing(rows: MergeRows) -> None:
     if not rows.source:
         note(
-            "The run's rows are gone, so the merge rounds stochastically, and is checked on a few "
-            "built-in chats. With --data it disturbs the model less, and is checked on your task."
+            "The run's rows are not here, so the merge rounds stochastically, and is checked on a "
+            "few built-in chats. With --data it disturbs less, and is checked on your task."
         )
     elif not rows.calibration:
         note("There are no training rows to calibrate on, so the merge rounds stochastically.")
 
 
 def _merge_until_kept(
-    run: "Run", plans: list[Plan], rows: Rows, check: Check, draft: Path, base_folder: Path
-) -> tuple[Plan, Score]:
+    run: "Run",
+    plans: list[MergePlan],
+    rows: MergeRows,
+    check: Check,
+    draft: Path,
+    base_folder: Path,
+) -> tuple[MergePlan, Score]:
     batches = [tokens for tokens, _ in batched(rows.calibration)]
     for plan, following in zip(plans, [*plans[1:], None], strict=True):
         blocks = merge(run.load_lazily(), plan, batches, draft)
@@ -154,6 +172,6 @@ def _merge_until_kept(
     raise Error(
         f"In {plan.usual.bits} bits the merge keeps only {score.kept:.1%} of the training (loss "
         f"{score.loss:.3f}, tuned {check.tuned_loss:.3f}), and {_LEAST_KEPT:.0%} is the least. "
-        "Nothing was written. Pass more --bits. For a small model that keeps its training, "
-        "quantize the base first with mlx_lm.convert -q, and train on that."
+        "Nothing was written. Leave --bits out, or pass more. To get a small model from a 16-bit "
+        "base, quantize that first with mlx_lm.convert -q, and train on the result."
     )

@@ -14,7 +14,7 @@ from mlx_lm import utils
 from ..._mlx.reads import on_read_stream
 from ...training.checkpoints.storage import write_arrays
 from ..errors import refusing
-from .planning import Container, Plan
+from .planning import Container, MergePlan
 from .storage import Arrays
 
 CONTAINER = Container(bits=(2, 3, 4, 5, 6, 8, 16, 32), half=mx.bfloat16, group_size=64)
@@ -57,7 +57,7 @@ def write_weights(folder: Path, blocks: Iterable[Arrays], budget: int) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index_file, indent=4))
 
 
-def config_for(base: Path, plan: Plan) -> dict[str, Any]:
+def config_for(base: Path, plan: MergePlan) -> dict[str, Any]:
     """Give the base's config.json, with the quantization and the dtype of the plan."""
     config: dict[str, Any] = utils.load_config(base)
     if not any("vision_tower" in name for name in plan.dtypes):  # mlx-lm has left it out.

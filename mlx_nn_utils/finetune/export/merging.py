@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .layers import Weights, layers_of
-from .planning import Plan
+from .planning import MergePlan
 from .rounding import Calibration, Guide, narrowed, rounded
 from .storage import Arrays, Floats, Storage, floats, spans, tiles
 from .walking import Inputs, evaluate, walk
@@ -27,7 +27,7 @@ _FEWEST_INPUTS = 128
 
 
 def merge(
-    model: nn.Module, plan: Plan, batches: Sequence[mx.array], scratch: Path
+    model: nn.Module, plan: MergePlan, batches: Sequence[mx.array], scratch: Path
 ) -> Iterator[Arrays]:
     """Give the arrays of the merged model, a block at a time, calibrated on ``batches``."""
     watched = [
@@ -54,7 +54,7 @@ def merge(
         arrays.clear()
 
 
-def _is_calibrated(path: str, layer: nn.Module, plan: Plan) -> bool:
+def _is_calibrated(path: str, layer: nn.Module, plan: MergePlan) -> bool:
     """An untrained layer is calibrated too, if it moves to a grid that is coarse."""
     storage = plan.storages[path]
     is_coarsened = storage.bits < min(Storage.of(layer).bits, 8)

@@ -32,7 +32,7 @@ class Container:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MergePlan:
     """The storage of each layer by its path, and the dtype of each other array by its name.
 
     ``trained`` holds the paths and names of those that the run has changed.
@@ -55,7 +55,7 @@ class Plan:
 
 def make_plan(
     base: nn.Module, saved: Collection[str], container: Container, bits: int | None, least: int = 0
-) -> Plan:
+) -> MergePlan:
     """Plan for ``bits``, or else for those of the base, with at least ``least`` in trained layers.
 
     ``saved`` holds the names in the run's file of weights.
@@ -91,7 +91,7 @@ def make_plan(
     dtypes = {
         name: container.vectors or (dtype if own == usual else own) for name, own in others.items()
     }
-    return Plan(storages, dtypes, trained)
+    return MergePlan(storages, dtypes, trained)
 
 
 def _bits_for(model: Any, path: str, layer: nn.Module, bits: int) -> int | None:

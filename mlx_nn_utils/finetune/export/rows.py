@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..data import Dataset
-from ..vocabulary import require_known_tokens
+from ..model.vocabulary import require_known_tokens
 
 if TYPE_CHECKING:
     from ..run import Run
@@ -31,7 +31,7 @@ _STAND_INS = (
 
 
 @dataclass(frozen=True)
-class Row:
+class TokenRow:
     """Tokens, and for each whether it is a target."""
 
     tokens: npt.NDArray[Any]
@@ -39,7 +39,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Rows:
+class MergeRows:
     """The rows of an export.
 
     Attributes:
@@ -48,12 +48,12 @@ class Rows:
         source: The split that they are from; None for stand-ins, where the run's rows are gone.
     """
 
-    calibration: list[Row]
-    check: list[Row]
+    calibration: list[TokenRow]
+    check: list[TokenRow]
     source: str | None
 
 
-def choose_rows(run: "Run", model: Any, tokenizer: Any) -> Rows:
+def choose_rows(run: "Run", model: Any, tokenizer: Any) -> MergeRows:
     """Take the run's own rows, as far as they are still there."""
 
     def read(split: str) -> Dataset | None:
@@ -64,14 +64,14 @@ def choose_rows(run: "Run", model: Any, tokenizer: Any) -> Rows:
     train = read("train")
     for split in ("valid", "test"):
         if held_out := read(split):
-            return Rows(_some(train) if train else [], _some(held_out), split)
+            return MergeRows(_some(train) if train else [], _some(held_out), split)
     if train:
         rows = _some(train, shares=2)
-        return Rows(rows[1::2], rows[::2], "train")
-    return Rows([], [_stand_in(tokenizer, *texts) for texts in _STAND_INS], None)
+        return MergeRows(rows[1::2], rows[::2], "train")
+    return MergeRows([], [_stand_in(tokenizer, *texts) for texts in _STAND_INS], None)
 
 
-def batched(rows: list[Row]) -> list[tuple[mx.array, npt.NDArray[np.bool_]]]:
+def batched(rows: list[TokenRow]) -> list[tuple[mx.array, npt.NDArray[np.bool_]]]:
     """Give tokens and masks. A short row is filled with its own tokens, which are no targets."""
     waiting, batches = sorted(rows, key=lambda row: -len(row.tokens)), []
     while waiting:
@@ -84,7 +84,7 @@ def batched(rows: list[Row]) -> list[tuple[mx.array, npt.NDArray[np.bool_]]]:
     return batches
 
 
-def _some(dataset: Dataset, shares: int = 1) -> list[Row]:
+def _some(dataset: Dataset, shares: int = 1) -> list[TokenRow]:
     """Draw from the whole file, which may be sorted."""
     count = min(len(dataset), shares * _MOST_ROWS)
     rows, room = [], shares * _MOST_TOKENS
@@ -95,18 +95,18 @@ def _some(dataset: Dataset, shares: int = 1) -> list[Row]:
     return rows
 
 
-def _shortened(tokens: npt.NDArray[Any], mask: npt.NDArray[Any]) -> Row:
+def _shortened(tokens: npt.NDArray[Any], mask: npt.NDArray[Any]) -> TokenRow:
     mask = mask.astype(bool) if mask[1:].any() else np.ones(len(tokens), bool)
     places = np.arange(np.flatnonzero(mask)[-1] + 1)
     places = places[(places < _FIRST_TOKENS) | (places >= len(places) - _LAST_TOKENS)]
-    return Row(tokens[places], mask[places])
+    return TokenRow(tokens[places], mask[places])
 
 
-def _stand_in(tokenizer: Any, question: str, answer: str) -> Row:
+def _stand_in(tokenizer: Any, question: str, answer: str) -> TokenRow:
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True)
     else:
         prompt = tokenizer.encode(f"{question}\n")
     tokens = np.array(prompt + tokenizer.encode(answer, add_special_tokens=False))
-    return Row(tokens, np.arange(len(tokens)) >= len(prompt))
+    return TokenRow(tokens, np.arange(len(tokens)) >= len(prompt))

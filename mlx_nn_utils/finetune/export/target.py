@@ -101,6 +101,8 @@ class Target:
     def _require_free(self) -> None:
         if self._is_file and (self.path.suffix != ".gguf" or self.path.is_dir()):
             raise Error(f"--to {self.path} must name a file that ends in .gguf.")
+        if not self._is_file and self.path.suffix == ".gguf":
+            raise Error(f"--to {self.path} names a GGUF file. Add --format gguf.")
         if not self._is_file and self.path.exists() and not self.path.is_dir():
             raise Error(f"--to {self.path} is a file, but this format is a folder. Name another.")
         if self.path.exists() and not self._overwrite:

@@ -11,9 +11,9 @@ from ... import trees
 from ...lm.chunking import STREAMED
 from ...lm.losses import NextTokenLoss
 from ...offloading.inplace import keep_in_memory
-from .. import pretrained
 from ..config import Config
 from ..events import Working, emit
+from ..model import pretrained
 from .choosing import Fit, budget_of, choose, rows_on_a_rank
 from .estimated import Estimated, Forecast, forecast
 from .placements import Placement, placements

@@ -17,9 +17,9 @@ from ...planning.plan import in_mib
 from ...planning.strategies import KEEP
 from ...state.snapshot import snapshot_of_data
 from ...training.step import TrainStep, planner_of
-from .. import pretrained
 from ..config import Config
 from ..events import Working, emit
+from ..model import pretrained
 from ..objectives import Objective
 from ..optimizers import make_optimizer
 from ..ranks import most_of_ranks, on_any_rank

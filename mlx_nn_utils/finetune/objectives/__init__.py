@@ -5,10 +5,10 @@ The loop and the budget know only :class:`Objective`.
 
 import datetime
 
-from .. import pretrained
 from ..config import Config
 from ..data import Sources
 from ..events import Working, emit
+from ..model import pretrained
 from .base import Key, Objective
 from .dpo import Preferences
 from .mlx_lm_batches import MlxLmBatches

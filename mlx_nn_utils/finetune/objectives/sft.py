@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ...lm.losses import NextTokenLoss
 from ..data import Indices, Rendered, Row
-from ..vocabulary import require_learnable
+from ..model.vocabulary import require_learnable
 from .base import Arguments, Key, Objective
 
 

@@ -9,13 +9,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import adapters, pretrained
 from ..config import Config, overridden
 from ..data import SPLITS, Dataset, Source, Sources, find_sources, is_local, source_of_rows
 from ..errors import Error, refusing
 from ..evaluation import Evaluation, compare
 from ..events import Callback
 from ..export import Exported, export
+from ..model import adapters, pretrained
 from ..objectives import make_objective
 from ..runtime import running
 from . import files, metrics, migrations, replacing
@@ -121,9 +121,7 @@ class Run:
             rows whose greedy answer is the last reply; for pairs also ``accuracy``. Each of its
             ``samples`` has ``prompt``, ``expected``, ``base`` and ``tuned``.
         """
-        run = self
-        if rows is not None:
-            run = replace(self, _rows={"test": [source_of_rows("rows", rows, self.config)]})
+        run = self._with_rows("test", rows)
         with running(self.config, callbacks):
             return compare(run, *run.held_out("test", "valid"), samples)
 
@@ -133,6 +131,7 @@ class Run:
         format: str = "mlx",
         bits: int | None = None,
         *,
+        rows: RowDicts | None = None,
         overwrite: bool = False,
         callbacks: Iterable[Callback] = (),
     ) -> Exported:
@@ -145,15 +144,17 @@ class Run:
             to: The folder to write, or for GGUF the file.
             format: ``"mlx"`` or ``"gguf"`` for a merged model, or ``"peft"`` for an adapter.
             bits: Those of each weight; by default the base model's.
+            rows: Those to calibrate and check on; by default the run's.
             overwrite: Whether to replace a model that is there.
             callbacks: Each is called with each event.
 
         Returns:
             Its ``path``, the share of the training that it has ``kept``, its ``loss`` beside the
-            ``tuned_loss``, its ``bits``, and as ``usage`` the lines that run it.
+            ``tuned_loss``, its ``bits``, as ``usage`` the lines that run it, and as ``checked_on``
+            the split of the check's rows, which is None for built-in chats.
         """
         with running(self.config, callbacks):
-            return export(self, to, format, bits, overwrite)
+            return export(self._with_rows("train", rows), to, format, bits, overwrite)
 
     # What evaluation and export ask of a run.
 
@@ -202,6 +203,11 @@ class Run:
             return None
         config = self.config.model_copy(update={"mlx_lm_batches": False})
         return make_objective(config, {split: sources[split]}, self.date).sets[split] or None
+
+    def _with_rows(self, split: str, rows: RowDicts | None) -> "Run":
+        if rows is None:
+            return self
+        return replace(self, _rows={split: [source_of_rows("rows", rows, self.config)]})
 
     def _sources(self, splits: tuple[str, ...]) -> Sources:
         config = self.config

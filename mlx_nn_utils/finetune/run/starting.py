@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from ..adapters import read_trained
 from ..config import Config
 from ..errors import Error
 from ..events import warn
+from ..model.adapters import read_trained
 from .files import OPTIONS
 from .run import Run
 

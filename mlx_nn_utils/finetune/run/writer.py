@@ -12,10 +12,10 @@ from typing import Any
 from ...training.checkpoints import storage
 from ...training.checkpoints.errors import LoadError, NoCheckpointError
 from ...training.step import TrainStep
-from ..adapters import Weights
 from ..config import Config
 from ..errors import Error, refusing
 from ..events import Event, Measured
+from ..model.adapters import Weights
 from ..ranks import on_first_rank
 from . import files, metrics, migrations, replacing
 from .curves import draw

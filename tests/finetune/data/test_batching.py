@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-pytest.importorskip("mlx_lm.cli_ui")
+pytest.importorskip("mlx_nn_utils.finetune")
 
 from mlx_nn_utils.finetune.data import with_fewest_widths
 

@@ -32,6 +32,7 @@ def _a_run(_in_a_new_folder):
         ("--to data/train.jsonl --overwrite", "is a file"),
         ("--to data/train.jsonl --overwrite --format gguf", "ends in .gguf"),
         ("--to data/train.jsonl/out", "Cannot write --to"),
+        ("--to out.gguf", "Add --format gguf"),
         ("--to out --bits 7", "--bits must be one of 2, 3"),
         ("--to out.gguf --format gguf --bits 6", "--bits must be one of 4, 5"),
         ("--to out --format peft --bits 4", "Leave out --bits"),
@@ -77,6 +78,21 @@ def test_two_exports_to_one_place_do_not_mix():
     finetune.Run.open("adapters").export("out", callbacks=[again])
     assert tried
     assert kept_by(loaded("out")) > 0.95
+
+
+def test_another_base_is_refused_unless_it_is_named_and_the_training_holds():
+    shutil.rmtree("adapters")
+    config = finetune.Config(model="base", data="data", num_layers=1, iters=6, learning_rate=3e-3)
+    rows = [{"text": "free of charge, to any person"}] * 4
+    finetune.train(config, rows)
+    pytest.importorskip("mlx_lm").convert("base", "wide", dequantize=True)
+    assert finetune.Run.open("adapters", model="wide").export("out", rows=rows).checked_on
+    save_base(bits=8)
+    with pytest.raises(finetune.Error, match="now has other weights"):
+        export("changed")
+    with pytest.raises(finetune.Error, match="do not show that its training holds"):
+        finetune.Run.open("adapters", model="base").export("changed")
+    assert not Path("changed").exists()
 
 
 def test_a_budget_that_holds_no_block_is_refused():

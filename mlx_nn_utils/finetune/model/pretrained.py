@@ -12,14 +12,15 @@ from typing import Any
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from .._mlx.reads import finished, on_read_stream
-from ..modules.slots import array_slots
-from ..modules.ties import Weights
-from ..offloading.inplace import offload_inplace
-from ..offloading.weights import as_float32, checksum_of
-from ..precision import eval_arrays, is_half
-from . import events, shapes
-from .errors import Error, refusing
+from ..._mlx.reads import finished, on_read_stream
+from ...modules.slots import array_slots
+from ...modules.ties import Weights
+from ...offloading.inplace import offload_inplace
+from ...offloading.weights import as_float32, checksum_of
+from ...precision import eval_arrays, is_half
+from .. import events
+from ..errors import Error, refusing
+from . import shapes
 
 _READING = "Reading the weights"
 _WEIGHTS = "model*.safetensors"

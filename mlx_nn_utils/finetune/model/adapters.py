@@ -10,13 +10,13 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from .. import trees
-from .._mlx.bits import checksum
-from ..modules.adapters import adapters_of, wrapped_key
-from ..offloading.weights import readable
+from ... import trees
+from ..._mlx.bits import checksum
+from ...modules.adapters import adapters_of, wrapped_key
+from ...offloading.weights import readable
+from ..config import Config
+from ..errors import Error, refusing
 from . import pretrained
-from .config import Config
-from .errors import Error, refusing
 from .vocabulary import vocabulary_layers
 
 Weights = dict[str, mx.array]

@@ -5,12 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import trees
-from ..lm.losses import NextTokenLoss
-from ..lm.probing import blocks_of
-from ..modules.adapters import adapters_of, wrapped_key
-from .data import Dataset
-from .errors import Error
+from ... import trees
+from ...lm.losses import NextTokenLoss
+from ...lm.probing import blocks_of
+from ...modules.adapters import adapters_of, wrapped_key
+from ..data import Dataset
+from ..errors import Error
 
 _PROBES = 16
 _ALIKE = 0.05
