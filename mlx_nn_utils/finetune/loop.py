@@ -59,6 +59,8 @@ class Loop:
                     self._validate()
                 is_final = iteration == last or self._is_out_of_patience
                 must_stop = not is_final and state.updates and on_any_rank(bool(requests))
+                if is_final or must_stop:
+                    self._reports.trained(iteration)
                 if is_final or must_stop or not iteration % config.save_every:
                     self._save(is_final, with_checkpoint=is_whole or iteration < last)
                 if must_stop:
@@ -116,8 +118,6 @@ class Loop:
                 "No update changed a weight, so the result is not saved. Check the learning rate, "
                 "and any skipped updates above."
             )
-        if is_final or iteration % self.config.save_every:  # The run ends here.
-            self._reports.trained(iteration)
         if with_checkpoint:
             self._save_checkpoint()
         number = None if iteration % self.config.save_every else iteration

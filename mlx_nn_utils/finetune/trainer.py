@@ -1,5 +1,6 @@
 """The order of a run: all that can be refused comes before the weights are read."""
 
+import datetime
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -66,7 +67,7 @@ def train(
         job = prepare(config, rows)
         with listening([writer.record]):
             Loop(job.config, job.objective, job.state, _set_up(job), writer).run()
-    config = config.model_copy(update={"lora_parameters": job.config.lora_parameters})
+    config = job.config.model_copy(update={"resume_adapter_file": job.state.start_file})
     return Run(config, writer.folder / files.WEIGHTS, job.state.date, rows)
 
 
@@ -88,35 +89,39 @@ def prepare(config: Config, rows: Sources) -> Job:
     require_known_trackers(config)
     saved = saved_state(Path(config.adapter_path)) if config.resume else None
     if saved:
-        config = fitting_its_start(
-            saved.inherited(config), saved.settings["lora_parameters"]["scale"]
-        )
+        scale = saved.settings["lora_parameters"]["scale"]
+        config = fitting_its_start(saved.inherited(config), scale)
         saved.require_same_options(config)
     else:
         config = fitting_its_start(config)
     date = saved.date if saved else today()
-    while True:
-        sources = rows or find_sources(config, ("train", "valid"))
-        require(sources, "train", config)
-        try:
-            objective = make_objective(config, sources, date)
-            break
-        except WouldDrop as error:
-            if not (saved and saved.has_dropped(error.name)):
-                raise
-            config = saved.inherited(config)
+    objective = _tokenized(config, rows, date, saved)
     if not objective.held_out("valid"):
         if config.keep_best or config.patience:
             raise Error(
                 "--keep-best and --patience need validation. Put valid.jsonl into --data, or in "
                 "Python pass valid."
             )
-        if not sources["valid"]:
+        if not len(objective.sets["valid"]):
             note("There is no validation set (valid.jsonl), so overfitting will not show.")
     check_schedule(config, objective.iterations)
-    if saved:
-        saved.go_on(config, objective)
-    return Job(config, objective, saved or TrainState.start(config, objective, date))
+    if not saved:
+        return Job(config, objective, TrainState.start(config, objective, date))
+    saved.go_on(config, objective)
+    return Job(saved.inherited(config), objective, saved)
+
+
+def _tokenized(
+    config: Config, rows: Sources, date: datetime.date, saved: TrainState | None
+) -> Objective:
+    sources = rows or find_sources(config, ("train", "valid"))
+    require(sources, "train", config)
+    try:
+        return make_objective(config, sources, date)
+    except WouldDrop as error:
+        if not (saved and saved.has_dropped(error.name)):
+            raise
+        return _tokenized(saved.inherited(config), rows, date, saved)
 
 
 def model_to_train(job: Job, load: Any = pretrained.load_lazily) -> Any:

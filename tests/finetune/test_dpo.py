@@ -111,8 +111,9 @@ def test_the_reference_is_the_adapted_model_that_the_run_started_from(dpo, capsy
     ours(*dpo, "--resume-adapter-file", "first/adapters.safetensors")
     assert metrics()[0]["train_loss"] == pytest.approx(math.log(2), abs=1e-5)
     start = "--resume-adapter-file", "first/adapters.safetensors"
-    whole = ours(*dpo, *start, "--iters", "2", folder="whole")
-    assert_close(ours(*dpo, "--resume", "--iters", "2"), whole, 0)
+    whole = ours(*dpo, *start, "--iters", "2", "--test", folder="whole")
+    assert_close(ours(*dpo, "--resume", "--iters", "2", "--test"), whole, 0)
+    assert metrics()[-1]["test_loss"] == metrics("whole")[-1]["test_loss"]
     Path("first").rename("moved")
     assert "same --resume-adapter-file" in refusal(capsys, *dpo, "--resume", "--iters", "3")
     assert main(["lora", "--test"]) == 0

@@ -68,7 +68,7 @@ def test_adapters_keep_their_scale_or_are_refused(flags, capsys):
     ours(*flags, *START, "--iters", "2", "--resume")
     Path("first/adapter_config.json").unlink()
     assert "set scale in lora_parameters" in refusal(capsys, *flags, *START, "--overwrite")
-    assert "set scale in" in refusal(capsys, *flags[:4], "--test", *START, "--num-layers", "2")
+    assert "set scale in" in refusal(capsys, *flags[:4], "--test", *START, "--adapter-path", "")
     ours(*flags, *START, "--iters", "1", "-c", "c.yaml")
     assert val_losses()[0] == pytest.approx(val_losses("first")[-1], abs=1e-5)
 

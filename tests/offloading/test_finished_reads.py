@@ -119,6 +119,7 @@ def test_each_use_of_a_pretrained_weight(tmp_path, early):
 
 
 def test_sanitizing_and_casting_stay_off_the_default_stream(tmp_path, monkeypatch):
+    pytest.importorskip("mlx_nn_utils.finetune")
     saved_as_published("experts", tmp_path, False)
     from mlx_nn_utils.finetune.model import pretrained
 

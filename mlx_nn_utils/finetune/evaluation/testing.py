@@ -24,7 +24,7 @@ def run_to_test(options: dict[str, Any]) -> Run:
     An empty ``adapter_path`` is the base model. ``resume_adapter_file`` is what is tested, unless
     it is where the tested run started, or the reference of preference tuning.
     """
-    config = Config(**options | {"train_mode": "dpo"} if "beta" in options else options)
+    config = Config(**{name: options.get(name) for name in ("adapter_path", "resume_adapter_file")})
     start, folder = config.resume_adapter_file, Path(config.adapter_path)
     if start and not Path(start).is_file():
         raise Error(f"--resume-adapter-file {start} does not exist. Name a file of adapters.")
