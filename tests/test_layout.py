@@ -14,7 +14,7 @@ FROM_THE_TOP = [
     *("mirror", "training", "planning", "compiling"),
     *("optimizers", "norms", "distributed", "chunking", "recompute", "offloading", "engine"),
     *("policies", "modules", "advice"),
-    *("state", "_mlx", "rows", "precision", "trees"),
+    *("state", "_mlx", "rows", "precision", "trees", "errors"),
 ]
 
 

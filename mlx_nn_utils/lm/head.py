@@ -19,7 +19,7 @@ import mlx.nn as nn
 from ..engine.region import innermost
 from ..modules.hooks import Level, hooked, plain_class
 from ..offloading.hooks import outside_blocks
-from ..offloading.readers import like_the_blocks
+from ..offloading.readers import reader
 from ..offloading.weights import reading
 from ..precision import is_float
 from ..state.boundary import unseen
@@ -83,7 +83,7 @@ class Cut:
         """Have the head's calls in the block share one read from disk, and look into no block."""
         with unseen(self.unread(model)), ExitStack() as reads:
             for weight in outside_blocks(model):  # Apart, so that an unused one is never read.
-                reads.enter_context(reading([weight], like_the_blocks(), hidden))
+                reads.enter_context(reading([weight], reader.get(), hidden))
             yield
 
     def _stop(self, region: int | None, call: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -115,6 +115,11 @@ class Cut:
 
 class NoCut(Cut):
     """Stands in where no cut was found: the trunk is the whole model, and gives the logits."""
+
+    @classmethod
+    def of(cls, model: nn.Module, who: str) -> "NoCut":
+        """Make the one for ``model``."""
+        return cls(who, type(model), "", (), 0)
 
     def trunk(self, model: nn.Module, tokens: mx.array, /, *args: Any, **kwargs: Any) -> mx.array:
         logits: mx.array = model(tokens, *args, **kwargs)

@@ -14,6 +14,7 @@ import mlx.nn as nn
 
 from .._mlx.bits import checksum
 from .._mlx.reads import on_read_stream
+from ..errors import ErrorWithReason
 from ..state.boundary import Opaque
 from .sanitizing import sanitized
 
@@ -26,15 +27,10 @@ watched: ContextVar["set[WeightFiles] | None"] = ContextVar("watched", default=N
 """The files that the running step has read from."""
 
 
-class ChangedFileError(RuntimeError):
+class ChangedFileError(ErrorWithReason, RuntimeError):
     """A file of weights is no longer the one that was verified."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return f"{WHO} {self.reason}. Put it back, and call offload_inplace again."
+    wording = WHO + " {}. Put it back, and call offload_inplace again."
 
 
 class WeightFiles(Opaque):

@@ -61,11 +61,6 @@ class Reader(Opaque):
             reader.reset(token)
 
 
-def like_the_blocks() -> Callable[[list[WeightOnDisk]], list[mx.array]]:
-    """Give a reader for what follows the blocks of a trace, which shares its reads if they do."""
-    return reader.get()
-
-
 @contextmanager
 def sharing_layers(note: Callable[[mx.array], None]) -> Iterator[None]:
     """Have the layers around the blocks share their reads too, since each holds a file open."""

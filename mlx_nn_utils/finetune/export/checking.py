@@ -116,4 +116,4 @@ def _cut_of(model: nn.Module) -> Cut:
     try:
         return find_cut(model, "[export]")
     except ValueError:
-        return NoCut("[export]", type(model), "", (), 0)
+        return NoCut.of(model, "[export]")

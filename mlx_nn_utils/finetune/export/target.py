@@ -1,16 +1,15 @@
 """The place that an export goes to, and getting there with nothing lost and nothing half done."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
 from ...training.checkpoints.storage import flush
 from ..errors import Error, refusing
-from ..run.files import BEST, CHECKPOINT, holds_a_run, is_run_file
+from ..run.files import BEST, CHECKPOINT, holds_a_run, is_run_file, take_lock
 from .folder import TOKENIZER_FILES
 
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -43,7 +42,7 @@ class Target:
             draft.mkdir(parents=True, exist_ok=True)
             lock = os.open(draft, os.O_RDONLY | os.O_NOFOLLOW)
             try:
-                self._take(lock)
+                take_lock(lock, f"Another export is writing {self.path}. Wait for its end.")
                 try:
                     for left in draft.iterdir():
                         shutil.rmtree(left) if left.is_dir() else left.unlink()
@@ -74,13 +73,6 @@ class Target:
             (place := self.path / file.relative_to(draft)).parent.mkdir(exist_ok=True)
             file.replace(place)
         flush(self.path)
-
-    def _take(self, lock: int) -> None:
-        with suppress(OSError):  # Some network file systems have no locks.
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Error(f"Another export is writing {self.path}. Wait for its end.") from None
 
     def _require_outside(self, base: Path, run: Path) -> None:
         """Compare files and not names, since a Mac's disk ignores case."""

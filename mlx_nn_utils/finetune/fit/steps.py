@@ -22,7 +22,7 @@ def chunker_of(model: Any) -> Chunker:
         return Chunker(model, make_loss(model))
     except ValueError as error:
         warn(f"The head is computed whole. {error}")
-        return Chunker(model, NextTokenLoss(NoCut("[finetune]", type(model), "", (), 0), 2**10))
+        return Chunker(model, NextTokenLoss(NoCut.of(model, "[finetune]"), 2**10))
 
 
 def make_step(

@@ -75,17 +75,21 @@ def write_whole(folder: Path, writers: dict[str, Callable[[Path], object]]) -> N
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Lock the folder itself, so that no file is needed, and a process that dies lets go."""
+    """Hold a run's folder for the length of the block."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(
-                f"Another run is using {folder}. Wait for its end, or pass another --adapter-path."
-            ) from None
-        except OSError:  # Some network file systems have no locks.
-            pass
+        cure = "Wait for its end, or pass another --adapter-path."
+        take_lock(descriptor, f"Another run is using {folder}. {cure}")
         yield
     finally:
         os.close(descriptor)
+
+
+def take_lock(descriptor: int, refusal: str) -> None:
+    """Lock an open folder itself, so that no file is needed, and a process that dies lets go."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Error(refusal) from None
+    except OSError:  # Some network file systems have no locks.
+        pass

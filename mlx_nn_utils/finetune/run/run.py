@@ -3,7 +3,6 @@
 import datetime
 import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -166,7 +165,7 @@ class Run:
                 "the folder again with Run.open."
             )
         model = pretrained.load_lazily(self.config.model, self.config.trust_remote_code)
-        if self.has_other_base and not self._base.is_chosen:
+        if not self._base.is_chosen and self.has_other_base:
             raise Error(
                 f"{self.config.model} now has other weights than {self.folder} was trained on. "
                 "Pass --model with the right one, or with this one if you mean it."
@@ -196,9 +195,12 @@ class Run:
 
     def dataset(self, split: str) -> Dataset | None:
         """Give the tokens of a split, or None if its rows are gone."""
-        sources: Sources = {}
-        with suppress(*[Error] * self._has_own_data):
+        try:
             sources = self._sources(SPLITS)
+        except Error:
+            if not self._has_own_data:  # The user has just named them.
+                raise
+            return None
         if not sources.get(split):
             return None
         config = self.config.model_copy(update={"mlx_lm_batches": False})
@@ -218,8 +220,7 @@ class Run:
                 f"The run's data, {config.data}, is not here. Go to the folder in which it was "
                 "trained, or pass --data."
             )
-        is_one_file = is_local(config) and Path(config.data).is_file()
-        return find_sources(config, splits[:1] if is_one_file else splits)
+        return find_sources(config, splits)
 
 
 def _stamp(file: Path) -> tuple[int, int]:

@@ -1,21 +1,18 @@
 """Why a checkpoint cannot be loaded. Each error has its ``reason`` as a field."""
 
-
-class _WithReason(Exception):
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return f"[load] {self.reason}"
+from ...errors import ErrorWithReason
 
 
-class NoCheckpointError(_WithReason, FileNotFoundError):
+class NoCheckpointError(ErrorWithReason, FileNotFoundError):
     """The folder holds no checkpoint."""
 
+    wording = "[load] {}"
 
-class LoadError(_WithReason, ValueError):
+
+class LoadError(ErrorWithReason, ValueError):
     """The checkpoint is damaged, too new, or from another model or optimizer."""
+
+    wording = "[load] {}"
 
 
 class OtherBaseError(LoadError):

@@ -4,20 +4,13 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from ...errors import ErrorWithReason
 
-class StalledError(ValueError):
-    """Training cannot go on as it is set up.
 
-    Attributes:
-        reason: The cause and the cure, without the name of the function.
-    """
+class StalledError(ErrorWithReason, ValueError):
+    """Training cannot go on as it is set up. The reason names the cause and the cure."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return f"[make_train_step] {self.reason}"
+    wording = "[make_train_step] {}"
 
 
 class Skip(NamedTuple):
