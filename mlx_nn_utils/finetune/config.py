@@ -29,6 +29,11 @@ from .option_types import (
 
 Optimizer = Literal["adam", "adamw", "muon", "sgd", "adafactor", "adam8bit", "adamw8bit"]
 
+TrainMode = Literal["sft", "dpo", "orpo", "simpo", "kto", "grpo"]
+
+_DEFAULT_BETAS = {"simpo": 2.0, "grpo": 0.0}
+"""Those of the modes whose beta is not the field's own default."""
+
 _LEAST_BUDGET = 10**5
 """A smaller number of bytes is surely meant as megabytes or gigabytes."""
 
@@ -123,10 +128,10 @@ class Config(_Frozen):
     mlx_lm_batches: Switch = False
     """Use mlx-lm's tokens, masks and batches, faults included."""
 
-    train_mode: Annotated[Literal["sft", "dpo"], AnyCase] = "sft"
-    """`sft` learns the targets, and `dpo` to prefer a chosen reply to a rejected one."""
-    beta: Positive = 0.1
-    """How closely `dpo` holds to the starting model."""
+    train_mode: Annotated[TrainMode, AnyCase] = "sft"
+    """Learn targets (`sft`), pairs (`dpo`, `orpo`, `simpo`), labels (`kto`) or rewards (`grpo`)."""
+    beta: Rate = 0.1
+    """The beta in the loss of a mode other than `sft`. `simpo` has 2 by default, and `grpo` 0."""
     fine_tune_type: Annotated[Literal["lora", "dora", "full"], AnyCase] = "lora"
     """Train adapters, or the model's own weights."""
     num_layers: Whole = 16
@@ -223,6 +228,8 @@ class Config(_Frozen):
     def _reconcile(self) -> "Config":
         if contradiction := next(iter(self._contradictions()), None):
             raise Error(contradiction)
+        if "beta" not in self.model_fields_set:
+            self._settle(beta=_DEFAULT_BETAS.get(self.train_mode, self.beta))
         train_on = "last" if self.mask_prompt else self.train_on
         self._settle(train_on=train_on, mask_prompt=train_on == "last")
         self._settle(iters=self.iters or (None if self.epochs else 1000))
@@ -252,6 +259,8 @@ class Config(_Frozen):
             yield "mlx-lm has batches only for --train-mode sft. Leave --mlx-lm-batches out."
         if self.train_mode == "sft" and self.beta != Config.model_fields["beta"].default:
             yield "--beta has no effect without --train-mode dpo. Add that, or leave it out."
+        if self.train_mode != "grpo" and not self.beta:
+            yield f"--train-mode {self.train_mode} needs a --beta above 0. Raise it."
         if self.mask_prompt and "train_on" in self.model_fields_set and self.train_on != "last":
             yield f"--mask-prompt means --train-on last, not {self.train_on}. Leave it out."
         if self.mlx_lm_batches and self.train_on == "replies":
@@ -263,7 +272,8 @@ class Config(_Frozen):
 
     def replace(self, **changes: Any) -> "Config":
         """Give a copy with other values, which are checked as the first ones were."""
-        return Config(**overridden(self.model_dump(), changes))
+        by_mode = {"beta"} - self.model_fields_set
+        return Config(**overridden(self.model_dump(exclude=by_mode), changes))
 
     def as_json(self) -> dict[str, Any]:
         """Give the options as JSON holds them, without empty keys in their mappings."""
