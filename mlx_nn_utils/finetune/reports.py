@@ -8,7 +8,6 @@ from ..training.step import StepResult
 from .events import Trained, Updated, Validated, emit, note
 from .fit import Training
 from .objectives import Objective
-from .objectives.base import shown_metrics
 from .run import TrainState
 
 
@@ -39,7 +38,9 @@ class Reports:
         if not self._results:
             return
         counted = [result for result in self._results if result.weight]
-        names = shown_metrics(counted[0].metrics) if counted else {}
+        names = counted[0].metrics if counted else {}
+        means = {name: _mean([result.metrics[name] for result in counted]) for name in names}
+        shown = self._objective.shown(means) if counted else {}
         metrics = {
             "train_loss": _mean([result.loss for result in counted]),
             "learning_rate": float(self._training.optimizer.learning_rate),
@@ -48,7 +49,7 @@ class Reports:
             "trained_tokens": self._state.tokens,
             "peak_memory": self._peak / 1e9,
             "grad_norm": _mean([result.grad_norm for result in counted if not result.skipped]),
-            **{f"train_{name}": _mean([r.metrics[name] for r in counted]) for name in names},
+            **{f"train_{name}": value for name, value in shown.items()},
         }
         skipped = sum(result.skipped for result in self._results)
         self._results, self._seconds, self._tokens, self._since = [], 0.0, 0, iteration

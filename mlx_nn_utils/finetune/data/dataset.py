@@ -33,12 +33,14 @@ class Dataset:
 
     Attributes:
         given: The length of every row that was given, before it was cut.
+        kept: Whether each of those is kept.
         sequences: How many each row has.
         truncated: How many rows lost a target to the limit.
         emptied: How many lost all, or all in which their sequences differ.
         lengths: The length of the longest sequence of each row that is kept.
         counts: The targets of each.
         cut: Whether each lost a target to the limit.
+        is_good: Whether each is one to learn. Only a label makes it false.
         checksum: It changes with any token or target.
         last_tokens: The ids that end whole rows: one of ``stops`` if it is at or near the end.
         adjustments: For each thing that was done to rows, how many. It follows "3 rows".
@@ -50,7 +52,7 @@ class Dataset:
         self, rows: Iterable[Sequence[Encoded]], limit: int, stops: Collection[int] = ()
     ) -> None:
         tokens, masks, bounds, given = array("i"), bytearray(), array("q", [0]), array("q")
-        cut, counts = bytearray(), array("q")
+        kept, cut, counts = bytearray(), bytearray(), array("q")
         self.truncated = self.emptied = 0
         self.sequences, self.has_replies = 1, True
         self.adjustments, self.ignored_columns = Counter[str](), list[str]()
@@ -64,6 +66,7 @@ class Dataset:
                 self.adjustments.update([] if is_kept else [_ALIKE])
             self.truncated += is_cut
             self.emptied += is_cut and not is_kept
+            kept.append(is_kept)
             if is_kept:
                 start = len(masks)
                 for sequence, end in zip(row, ends, strict=True):
@@ -74,7 +77,8 @@ class Dataset:
                 counts.append(masks.count(1, start))
         self._tokens, self._masks = np.frombuffer(tokens, np.int32), np.frombuffer(masks, np.bool_)
         self._bounds, self.given, self.counts = np.array(bounds), np.array(given), np.array(counts)
-        self.cut = np.frombuffer(cut, np.bool_)
+        self.kept, self.cut = np.frombuffer(kept, np.bool_), np.frombuffer(cut, np.bool_)
+        self.is_good = np.ones(len(cut), np.bool_)
         self.lengths = np.diff(self._bounds).reshape(-1, self.sequences).max(1)
         self.checksum = zlib.crc32(bounds, zlib.crc32(masks, zlib.crc32(tokens)))
         self.last_tokens = self._last_tokens(list(stops))

@@ -63,14 +63,14 @@ def compare(run: "Run", split: str, sources: list[Source], samples: int) -> Eval
 def _questions(
     objective: Objective, split: str, sources: list[Source], samples: int
 ) -> list[_Question]:
-    """Part each row at its last reply. A truncated one cannot be answered, and is left out."""
+    """Part each row at its last reply. A truncated one is left out, and one labelled bad."""
     if not objective.sets[split].has_replies:
         return []
     rows: list[int] = []
     with suppress(Error):  # No last reply is within the limit.
         last = objective.last_replies(split, sources)
-        rows = np.flatnonzero(~last.cut).tolist()
-    if others := len(objective.sets[split]) - len(rows):
+        rows = np.flatnonzero(~last.cut & last.is_good).tolist()
+    if others := objective.sets[split].is_good.sum() - len(rows):
         warn(f"{others:,} rows have no whole reply within --max-seq-length, and are not answered.")
     shown = set(np.linspace(0, len(rows) - 1, min(samples, len(rows))).round())
     questions = []

@@ -47,7 +47,7 @@ def run_to_test(options: dict[str, Any]) -> Run:
 
 def _refers_to(run: Run, start: Path) -> bool:
     own = Run.open(run.folder, model=run.config.model).config.resume_adapter_file
-    return run.config.train_mode != "sft" or (
+    return run.config.train_mode not in ("sft", "orpo", "simpo") or (
         own is not None and Path(own).resolve() == start.resolve()
     )
 

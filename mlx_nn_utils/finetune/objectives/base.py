@@ -88,6 +88,10 @@ class Objective(ABC):
         """Count the targets of an update."""
         return int(result.weight)
 
+    def shown(self, means: dict[str, float]) -> dict[str, float]:
+        """Turn the means of the loss's metrics, over any number of batches, into the user's."""
+        return {name: value for name, value in means.items() if name != "tokens"}
+
     # Dealing the rows.
 
     @cached_property
@@ -147,7 +151,8 @@ class Objective(ABC):
             emit(Working(f"Scoring the {split} rows", number, len(passes)))
             results.append(step(*self.batch(model, rows, Key(split, number))))
         total = reduce(add, results)
-        return {"loss": float(total.loss), **shown_metrics(total.metrics)}
+        means = {name: float(value) for name, value in total.metrics.items()}
+        return {"loss": float(total.loss), **self.shown(means)}
 
     def last_replies(self, split: str, sources: list[Source]) -> Dataset:
         """Give the rows of a split once more, with only each one's last reply as its targets."""
@@ -176,8 +181,3 @@ class Objective(ABC):
         ranks, longest = self._world.size(), int(self.sets[split].lengths[rows].max())
         width = self.batcher.width(rows) if split == "train" else longest
         return rows[self._world.rank() :: ranks], -(-len(rows) // ranks), width
-
-
-def shown_metrics(metrics: dict[str, Any]) -> dict[str, float]:
-    """Give the metrics of a loss that are for the user."""
-    return {name: float(value) for name, value in metrics.items() if name != "tokens"}

@@ -84,6 +84,8 @@ class Run:
             raise Error(f"{problem}: {error}") from None
         changes = {name: x for name, x in options.items() if name not in migrations.ARCHITECTURE}
         changes = ({"hf_dataset": None} if "data" in changes else {}) | changes
+        if changes.get("train_mode") not in (None, own.get("train_mode")):
+            own.pop("beta", None)  # Each mode has its own.
         config = Config(**overridden(own, changes) | {"adapter_path": folder})
         base = _Base(stored.get("base_fingerprint"), is_chosen="model" in changes)
         return cls(config, file, date, {}, "data" not in changes, base)
