@@ -61,10 +61,11 @@ def default_chunk_size(vocabulary: int) -> int:
 
 @dataclass(frozen=True)
 class NextTokenLoss:
-    """What :func:`make_loss` gives."""
+    """What :func:`make_loss` gives. The logits are divided by ``temperature``."""
 
     cut: Cut
     chunk_size: int
+    temperature: float = 1.0
 
     def __call__(
         self, model: nn.Module, batch: Any, lengths: Any = None, *, mask: Any = None, **inputs: Any
@@ -90,7 +91,7 @@ class NextTokenLoss:
         if (chosen := _chosen(mask, max_targets)) is not None:
             rows = [array[chosen] for array in rows]
         with self.cut.for_chunks(model, rows[0]):
-            summed = partial(_summed, self.cut, model)
+            summed = partial(_summed, self, model)
             total = chunked_loss(summed, *rows, chunk_size=self.chunk_size)
         return total / mx.maximum(count := mask.sum(), 1), count
 
@@ -109,7 +110,7 @@ class NextTokenLoss:
             chosen = _chosen(mask.flatten(), None)
         rows = rows if chosen is None else [array[chosen] for array in rows]
         with self.cut.for_chunks(model, rows[0]):
-            losses = chunked_map(partial(_nll, self.cut, model), *rows, chunk_size=self.chunk_size)
+            losses = chunked_map(partial(_nll, self, model), *rows, chunk_size=self.chunk_size)
         if chosen is not None:
             losses = mx.zeros(targets.size, losses.dtype).at[chosen].add(losses)
         found: mx.array = -losses.reshape(targets.shape)
@@ -128,14 +129,16 @@ class NextTokenLoss:
         return hidden
 
 
-def _nll(cut: Cut, model: nn.Module, hidden: mx.array, targets: mx.array) -> mx.array:
-    return nn.losses.cross_entropy(widen(cut.head(model, hidden)), targets)
+def _nll(loss: NextTokenLoss, model: nn.Module, hidden: mx.array, targets: mx.array) -> mx.array:
+    logits = widen(loss.cut.head(model, hidden))
+    scaled = logits if loss.temperature == 1 else logits / loss.temperature
+    return nn.losses.cross_entropy(scaled, targets)
 
 
 def _summed(
-    cut: Cut, model: nn.Module, hidden: mx.array, targets: mx.array, mask: mx.array
+    loss: NextTokenLoss, model: nn.Module, hidden: mx.array, targets: mx.array, mask: mx.array
 ) -> mx.array:
-    return mx.where(mask, _nll(cut, model, hidden, targets), 0).sum()
+    return mx.where(mask, _nll(loss, model, hidden, targets), 0).sum()
 
 
 def _chosen(mask: mx.array, max_targets: int | None) -> mx.array | None:
