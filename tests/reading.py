@@ -10,7 +10,13 @@ from templates import chat, tokenizer_with
 pytest.importorskip("mlx_nn_utils.finetune")
 
 from mlx_nn_utils.finetune.config import Config
-from mlx_nn_utils.finetune.data import Dataset, Encoder, find_sources, source_of_rows
+from mlx_nn_utils.finetune.data import (
+    Dataset,
+    Encoder,
+    LabelledDataset,
+    find_sources,
+    source_of_rows,
+)
 from mlx_nn_utils.finetune.errors import Error
 
 DAY = datetime.date(2025, 3, 4)
@@ -36,9 +42,10 @@ def read(rows, tokenizer="Qwen3", **options):
     else:
         config = Config(**options)
         sources = [source_of_rows("rows", [rows] if isinstance(rows, dict) else rows, config)]
-    encoder = Encoder(tokenizer, config, DAY)
+    encoder, is_kto = Encoder(tokenizer, config, DAY), config.train_mode == "kto"
     encode = encoder.supervised if config.train_mode == "sft" else encoder.pair
-    dataset = Dataset.read("train", sources, encode, encoder, config)
+    kind, encode = (LabelledDataset, encoder.labelled) if is_kto else (Dataset, encode)
+    dataset = kind.read("train", sources, encode, encoder, config)
     dataset.decode = tokenizer.decode
     return dataset
 

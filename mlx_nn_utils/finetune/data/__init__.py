@@ -6,6 +6,7 @@ It knows the tokenizer, and neither the model nor the loss.
 from .batching import Batcher, with_fewest_widths
 from .dataset import Dataset, Indices
 from .encoding import Encoder
+from .labelled import LabelledDataset
 from .rows import BadRow, NoReplies, Row, WouldDrop
 from .sources import (
     SPLITS,
@@ -27,6 +28,7 @@ __all__ = [
     "Encoded",
     "Encoder",
     "Indices",
+    "LabelledDataset",
     "NoReplies",
     "Rendered",
     "Row",

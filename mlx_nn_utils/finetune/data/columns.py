@@ -25,8 +25,8 @@ MEDIA = {
     f"{kind}{end}" for kind in ("image", "video", "audio") for end in ("", "s", "_url", "_path")
 }
 _SETTINGS = {"chat_template_kwargs", "loss_mask", "completion_mask", "assistant_masks", "mask"}
-_VERDICTS = {"label", "kto_tag"}
-_BAD = {"false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable"}
+VERDICTS = {"label", "kto_tag"}
+BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable"}
 
 _SHORT = 8
 """Fewer characters are part of another text by chance, unless they are a word of it."""
@@ -77,9 +77,10 @@ def check_unused(row: Row, used: Collection[str], prompts: Sequence[str], reply:
         elif name == "weight" and word.strip() not in ("1", "1.0"):
             fault = f"the row has the weight {value!r}, but all count alike"
             row.drop(key, fault, "Remove such rows", "give them the weight 1")
-        elif name in _VERDICTS and _is_bad(word, reply) and "chosen" not in used:
+        elif name in VERDICTS and _is_bad(word, reply) and "chosen" not in used:
             fault = f"{key!r} is {value!r}, so this reply is not one to learn"
-            row.drop(key, fault, "Remove such rows", "learn their replies as if they were good")
+            cure = "Add --train-mode kto, or remove such rows"
+            row.drop(key, fault, cure, "learn their replies as if they were good")
         elif name in _PROMPTS or name in _OTHER_TEXT:
             texts = prompts if name in _PROMPTS else [*prompts, reply]
             is_chosen = row.config.text_feature in used  # The user has named the one column.
@@ -132,7 +133,7 @@ def _is_bad(verdict: str, reply: str) -> bool:
     """Beside plain text, or as a copy of the reply, a label is a class."""
     verdict = verdict.strip().lower()
     return (
-        verdict in _BAD and verdict != reply.strip().lower() and (bool(reply) or verdict == "false")
+        verdict in BAD and verdict != reply.strip().lower() and (bool(reply) or verdict == "false")
     )
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from ..config import Config
-from . import formats, pairs
+from . import formats, labels, pairs
 from .chat.rendering import CLOSED, READY_MADE, Renderer
 from .chat.targets import STOPPED
 from .chat.template import Template, shared
@@ -45,11 +45,11 @@ class Encoder:
 
     def pair(self, row: Row) -> Sequence[Rendered]:
         """Give the chosen and the rejected sequence."""
-        train_on = "last" if self._train_on == "last" else "replies"
-        sides = pairs.parse(row)
-        if not isinstance(sides[0], str):
-            _remark_on_empty_replies(sides[0], row)
-        return [self._render(side, train_on, row) for side in sides]
+        return self._answers(pairs.parse(row), True, row)
+
+    def labelled(self, row: Row) -> Sequence[Rendered]:
+        """Give the one sequence of a row with a label, or both of a pair."""
+        return self._answers(labels.parse(row), labels.labels_of(row)[0] > 0, row)
 
     def as_messages(self, row: Row) -> dict[str, Any]:
         """Give the row as mlx-lm's datasets take it, or raise if they would change its meaning."""
@@ -90,6 +90,14 @@ class Encoder:
                 for side in sides:
                     side.mask[:common] = bytes(common)
             yield sides
+
+    def _answers(
+        self, sides: Sequence[Chat | str], is_first_good: bool, row: Row
+    ) -> Sequence[Rendered]:
+        if is_first_good and not isinstance(sides[0], str):
+            _remark_on_empty_replies(sides[0], row)
+        train_on = "last" if self._train_on == "last" else "replies"
+        return [self._render(side, train_on, row) for side in sides]
 
     @staticmethod
     def _turns_for_mlx_lm(row: Row, chat: Chat) -> int | None:

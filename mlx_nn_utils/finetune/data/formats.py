@@ -1,22 +1,26 @@
 """Reading a row to learn from, of any known form, as plain text or as a conversation."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from .columns import check_unused, has_input
+from .columns import VERDICTS, check_unused, has_input
 from .messages import Chat, Message, chat_of, turns
-from .rows import BadRow, NoReplies, Row, from_json, is_blank
+from .rows import BadRow, NoReplies, Row, from_json, is_blank, usual_name
 
 JOINED = "have their input after the instruction"
 
 
 def parse(row: Row) -> Chat | str:
     """Read a row in the form of its file's first."""
-    keys, features = form_of(row), row.features
+    keys = form_of(row)
+    return _text(row) if keys == (row.features.text,) else conversation(row, keys)
+
+
+def conversation(row: Row, keys: tuple[str, ...], also_used: Sequence[str] = ()) -> Chat:
+    """Read a row of the form ``keys``. The caller takes care of the columns ``also_used``."""
     row.require(*keys)
-    if keys == (features.text,):
-        return _text(row)
-    used, is_plain = list(keys), False
-    if keys == features[:2]:
+    used, is_plain = [*keys, *also_used], False
+    if keys == row.features[:2]:
         prompt, reply = turns(row, keys[0], "user"), turns(row, keys[1], "assistant")
         is_plain = isinstance(row.values[keys[0]], str) and isinstance(row.values[keys[1]], str)
         if keys[0] == "instruction" and is_plain and (key := input_key(row)):
@@ -34,7 +38,7 @@ def parse(row: Row) -> Chat | str:
     else:
         messages = turns(row, keys[0], None)
     chat, more = chat_of(row, messages, is_plain)
-    if len(row.values) > len(keys):
+    if len(row.values) > len(keys) + len(also_used):
         *prompts, last = (message["content"] for message in chat.messages)
         if chat.messages[-1]["role"] != "assistant":
             prompts.append(last)
@@ -48,7 +52,8 @@ def form_of(row: Row) -> tuple[str, ...]:
     prompt, completion, chat, text = row.features
     forms = [(prompt, completion), (chat,), ("conversations",)]
     forms += [("instruction", "output"), ("instruction", "response")]
-    forms.insert(2 if row.config.train_on == "all" else 5, (text,))  # Alpaca's rows may have both.
+    is_all = row.config.train_on == "all" and row.config.train_mode == "sft"
+    forms.insert(2 if is_all else 5, (text,))  # Alpaca's rows may have both.
     first = row.first
     for keys in forms:
         if first.get(keys[0]) is not None and first.get(keys[-1]) is not None:
@@ -58,9 +63,31 @@ def form_of(row: Row) -> tuple[str, ...]:
             return keys
     wanted = "; ".join(" and ".join(map(repr, keys)) for keys in forms)
     hint = "For other names, set prompt_feature and completion_feature in --config"
-    if "chosen" in first:
-        hint = "For pairs, add --train-mode dpo"
-    raise BadRow(f"a row needs one of: {wanted}. {columns_found(row)}. {hint}")
+    raise BadRow(f"a row needs one of: {wanted}. {columns_found(row)}. {hint}{mode_hint(row)}")
+
+
+def of_another_mode(row: Row, wanted: str) -> BadRow:
+    """Give the error for a row that lacks the ``wanted`` columns of the run's mode."""
+    mode = row.config.train_mode
+    return BadRow(f"--train-mode {mode} needs {wanted}. {columns_found(row)}{mode_hint(row)}")
+
+
+def mode_hint(row: Row) -> str:
+    """Give a further sentence that names the mode for this file's rows, if that is another."""
+    prompt, completion, chat, text = row.features
+    names, mode = row.first.keys(), row.config.train_mode
+    if "chosen" in names or "rejected" in names:
+        modes, what = ["dpo", "orpo", "simpo"], "pairs"
+    elif not VERDICTS.isdisjoint(map(usual_name, names)):
+        modes, what = ["kto"], "answers that are labelled good or bad"
+    elif names & {completion, chat, text, "conversations", "output", "response"}:
+        modes, what = ["sft"], "examples to imitate"
+    elif prompt in names:
+        modes, what = ["grpo"], "prompts whose answers a reward function judges"
+    else:
+        return ""
+    verb = "add" if mode == "sft" else "use"
+    return "" if mode in modes else f". For {what}, {verb} --train-mode {' or '.join(modes)}"
 
 
 def columns_found(row: Row) -> str:
@@ -100,6 +127,7 @@ def _history(row: Row) -> list[Message]:
 
 
 def _text(row: Row) -> str:
+    row.require(row.features.text)
     if row.config.train_on != "all":
         raise NoReplies("a row of plain text has no reply. Leave --mask-prompt out, or --train-on")
     if not (text := row.string(row.features.text)):

@@ -4,7 +4,7 @@ import re
 
 from .chat.template import shared
 from .columns import check_unused, is_within
-from .formats import JOINED, columns_found, input_key, instruction
+from .formats import JOINED, input_key, instruction, of_another_mode
 from .messages import Chat, Message, chat_of, turns
 from .rows import BadRow, Row, is_blank, usual_name
 
@@ -25,7 +25,7 @@ def parse(row: Row) -> list[Chat] | list[str]:
     """Give both sides whole, with the prompt before each."""
     values = row.values
     if not values.keys() >= set(_SIDES):
-        raise BadRow(f"--train-mode dpo needs 'chosen' and 'rejected'. {columns_found(row)}")
+        raise of_another_mode(row, "'chosen' and 'rejected'")
     sides = [turns(row, side, "assistant") for side in _SIDES]
     are_texts = all(isinstance(values[side], str) for side in _SIDES)
     are_whole = all(side[0]["role"] in ("system", "user") for side in sides)
@@ -43,7 +43,7 @@ def parse(row: Row) -> list[Chat] | list[str]:
         if any(turn["role"] != "assistant" for turn in (*side[common : common + 1], side[-1])):
             raise BadRow(f"after the prompt, {name!r} must start and end with the assistant's turn")
     is_plain = are_texts and isinstance(values[str(key)], str)
-    (chosen, more), (rejected, _) = (chat_of(row, _muted(s, common), is_plain) for s in sides)
+    (chosen, more), (rejected, _) = (chat_of(row, muted(s, common), is_plain) for s in sides)
     *prompts, reply = (message["content"] for message in chosen.messages)
     check_unused(row, used + more, prompts, reply)
     return [chosen, rejected]
@@ -108,7 +108,7 @@ def _could_be_prompt(key: str, value: object, sides_ask: bool) -> bool:
     return not (sides_ask and _NAME.fullmatch(value))
 
 
-def _muted(messages: list[Message], count: int) -> list[Message]:
+def muted(messages: list[Message], count: int) -> list[Message]:
     """Make the replies among the first messages no targets."""
     return [turn | {"weight": 0} if i < count else turn for i, turn in enumerate(messages)]
 

@@ -10,13 +10,20 @@ from ..data import Sources
 from ..events import Working, emit
 from ..model import pretrained
 from .base import Key, Objective
-from .dpo import Preferences
+from .kto import Labels
 from .mlx_lm_batches import MlxLmBatches
+from .preferences import Preferences
 from .sft import Supervised
 
 __all__ = ["Key", "Objective", "make_objective"]
 
-_BY_MODE: dict[str, type[Objective]] = {"sft": Supervised, "dpo": Preferences}
+_BY_MODE: dict[str, type[Objective]] = {
+    "sft": Supervised,
+    "dpo": Preferences,
+    "orpo": Preferences,
+    "simpo": Preferences,
+    "kto": Labels,
+}
 
 
 def make_objective(config: Config, sources: Sources, date: datetime.date) -> Objective:
