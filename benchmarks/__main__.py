@@ -21,6 +21,7 @@ GROUPS = (
     "long_context",
     "lengths",
     "data",
+    "prefixes",
     "full",
     "learning",
     "offloading",

@@ -1,5 +1,6 @@
 """The language models that the fine-tuning benchmarks share."""
 
+import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -24,6 +25,16 @@ def smol_lm(blocks: int | None = None) -> Any:
     model.set_dtype(mx.float32)
     mx.eval(model.parameters())
     return model.train()
+
+
+def save_smol_lm(folder: Path) -> None:
+    """Save it in float32, since products in bfloat16 are very slow on a CPU."""
+    source = Path(download())
+    for file in source.glob("*.json"):
+        shutil.copyfile(file, folder / file.name)
+    config = json.loads((source / "config.json").read_text())
+    save_config(config | {"torch_dtype": "float32"}, folder / "config.json")
+    save_model(folder, smol_lm(), donate_model=True)
 
 
 def small_qwen() -> Any:

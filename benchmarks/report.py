@@ -27,14 +27,21 @@ def _blas() -> str:
     return f"{Path((preloaded or loaded or ['unknown'])[0]).name}, threads: {threads}"
 
 
-def table(figures: Iterable[Figure]) -> str:
-    """Give the medians, the median ratio with its least and greatest, and any target."""
+def table(figures: Iterable[Figure | str]) -> str:
+    """Give the medians, the median ratio with its least and greatest, and any target.
+
+    A string is a note, and goes below the table, once.
+    """
+    notes: dict[str, None] = {}
     rows = ["| Figure | Ours | Peer | Ratio (range) | Target |", "|---|---|---|---|---|"]
     for figure in figures:
+        if isinstance(figure, str):
+            notes[figure] = None
+            continue
         ours, peer = (_median(values, figure.unit) for values in (figure.ours, figure.peer))
         cells = figure.what, ours, f"{figure.peer_name}: {peer}", _ratio(figure), _target(figure)
         rows.append(f"| {' | '.join(cells)} |")
-    return "\n".join(rows)
+    return "\n\n".join(["\n".join(rows), *notes])
 
 
 def _number(value: float) -> str:

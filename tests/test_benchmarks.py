@@ -1,9 +1,14 @@
 """The benchmarks' own machinery. Nothing here depends on a time."""
 
+import os
+import sys
+
 import mlx.core as mx
 import pytest
 from scripts import ROOT, run
 
+from benchmarks import commands
+from benchmarks.commands import Command, CommandError, CommandRace, Outcome, race_commands
 from benchmarks.measure import Figure, Race, race
 from benchmarks.report import table
 
@@ -52,3 +57,54 @@ def test_the_command_names_the_machine_and_reports_a_group():
 
 def test_an_unknown_group_is_named():
     assert "choose from" in run("-m", "benchmarks", "scan", cwd=ROOT, status=2)
+
+
+_TRAINER = """
+import os, sys
+import mlx.core as mx
+mx.eval(mx.arange(int(sys.argv[1]) * 2**18))
+mx.reset_peak_memory()
+print(f"\\x1b[1mloss {sys.argv[2]}\\x1b[0m\\nloss 1")
+print(os.environ.get("MLX_CPU_CACHE_DIR"))
+"""
+
+
+@pytest.fixture
+def trainer(tmp_path, monkeypatch):
+    """Make a command that takes so many MiB, and reports this loss."""
+    (tmp_path / "trainer.py").write_text(_TRAINER)
+    monkeypatch.setitem(commands._ENVIRONMENT, "PYTHONPATH", f"{ROOT}{os.pathsep}{tmp_path}")
+    monkeypatch.delenv("PEERS_PYTHON", raising=False)
+    monkeypatch.delenv("MLX_CPU_CACHE_DIR", raising=False)
+    return lambda name, *words, **more: Command(name, ["trainer", *words], r"loss (\S+)", **more)
+
+
+def test_commands_give_their_peak_before_any_reset_and_their_losses(trainer):
+    result = race_commands("Test", [trainer("ours", "4", "2.5"), trainer("peer", "16", "2.6")], 1)
+    assert result.figure("total peak").ratio == pytest.approx(0.25, rel=0.05)
+    assert result.outcomes["ours"][0].losses == [2.5, 1]
+    result.require_same_first_loss(0.2)
+    with pytest.raises(AssertionError, match="first losses differ"):
+        result.require_same_first_loss()
+
+
+def test_each_first_run_has_a_folder_of_its_own_for_kernels(trainer):
+    outcomes = race_commands("Test", [trainer("ours", "1", "2")], 2, True).outcomes["ours"]
+    assert len({outcome.output.split()[-1] for outcome in outcomes} - {"None"}) == 2
+
+
+def test_only_an_optional_peer_is_left_out_and_the_table_says_why(trainer, monkeypatch):
+    broken = trainer("peer", "many", is_optional=True)
+    assert race_commands("Test", [broken], 1).left_out == {"peer": "PEERS_PYTHON is not set"}
+    monkeypatch.setenv("PEERS_PYTHON", sys.executable)
+    last_line = table(race_commands("Test", [broken], 2).notes()).splitlines()[-1]
+    assert last_line.startswith("peer is left out: status 1, ValueError: invalid literal")
+    with pytest.raises(CommandError, match="Test: ours failed"):
+        race_commands("Test", [trainer("ours", "many")], 1)
+
+
+def test_the_peer_is_the_fastest_other_command():
+    times = {"ours": 1, "slow": 8, "fast": 4}
+    outcomes = {name: [Outcome({"time": time}, [], "")] for name, time in times.items()}
+    figure = CommandRace("Test", outcomes).figure("time")
+    assert (figure.peer_name, figure.ratio) == ("fast", 0.25)
