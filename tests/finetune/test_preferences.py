@@ -186,6 +186,7 @@ def test_accumulation_does_not_change_the_kl(in_mode):
 def test_the_kl_is_clamped_and_a_label_that_no_row_has_gets_no_reward(in_mode, capsys):
     flags = [*in_mode("kto"), *PLAIN_STEPS, "--batch-size", "1", "--iters", "3"]
     write("train", [labelled(i) | {"label": False} for i in range(2)])
+    Path("valid.jsonl").unlink()
     ours(*flags)
     assert "All train rows are labelled bad" in capsys.readouterr().out
     assert reported("train_kl") == [0, 0, 0]

@@ -35,7 +35,7 @@ class LabelledDataset(Dataset):
         self._starts = np.array([self.sequence(row)[1].argmax() for row in numbers], np.int64)
         prompts = (self.sequence(row)[0][: self._starts[row]].tobytes() for row in numbers)
         longest_run = max((len(list(run)) for _, run in groupby(prompts)), default=0)
-        self._others = np.roll(numbers, longest_run if longest_run < len(self) else 1)
+        self._others = np.roll(np.arange(len(self)), longest_run if longest_run < len(self) else 1)
         answers = (self.lengths - self._starts)[self._others]
         self.mismatched_lengths = np.minimum(self._starts + answers, limit)
 
