@@ -38,6 +38,12 @@ def _private_kernels():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _private_state(tmp_path_factory):
+    """Runs record their reward functions there."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _quick_collections():
     """Measuring memory collects garbage often. Spare it the objects of all imported modules."""

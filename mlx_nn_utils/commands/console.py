@@ -67,7 +67,7 @@ def format_event(event: events.Event) -> str | None:
             seconds = metrics["val_time"]
             return f"Iter {iteration}: val {format_metrics(metrics, 'val')}, in {seconds:.1f} s"
         case events.Tested(_, metrics):
-            perplexity = f", Test ppl {exp(min(metrics['test_loss'], 700)):.3f}"
+            perplexity = f", Test ppl {exp(min(metrics.get('test_loss', 0), 700)):.3f}"
             return f"Test {format_metrics(metrics, 'test')}{perplexity * (len(metrics) == 1)}."
         case events.Saved(iteration, _, True):
             return f"The best so far: the weights of iteration {iteration}."

@@ -24,7 +24,8 @@ def run(words: list[str]) -> None:
     parser.add_argument("--data", help="A file or folder of held-out rows; by default the run's")
     parser.add_argument("--samples", type=int, default=16, help="The rows to show (default: 16)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="Write the result there too")
-    add_flags(parser, ("model", "memory_budget", "trust_remote_code"), with_defaults=False)
+    names = "model", "memory_budget", "trust_remote_code", "reward_funcs", "reward_weights"
+    add_flags(parser, names, with_defaults=False)
     flags = given_flags(parser, words)
     folder, samples, file = flags.pop("adapter_path"), flags.pop("samples"), flags.pop("json", None)
     if file and (file.is_dir() or not file.parent.is_dir()):
@@ -52,7 +53,7 @@ def format_evaluation(result: Evaluation) -> str:
     title = f"{result['rows']:,} {result['split']} rows"
     lines.append(f"{title:20}{'base':>10}{'tuned':>10}")
     for name, before in result["base"].items():
-        if before is not None:
+        if before is not None and result["tuned"].get(name) is not None:
             style = "10.1%" if name in _SHARES else "10.3f"
             lines.append(
                 f"{name.replace('_', ' '):20}{before:{style}}{result['tuned'][name]:{style}}"

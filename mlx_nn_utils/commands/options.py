@@ -21,6 +21,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str], with_defaul
         how: dict[str, Any] = {"action": "store_true"} if field.annotation is bool else {}
         if get_origin(field.annotation) is Literal:
             how["metavar"] = "|".join(get_args(field.annotation))
+        if name in ("reward_funcs", "reward_weights"):
+            how = {"nargs": "+", "action": "extend"}
         summary = (field.description or "").replace("`", "").removesuffix(".")
         parser.add_argument(flag(name), default=None, help=summary + default, **how)
 

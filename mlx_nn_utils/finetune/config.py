@@ -14,8 +14,10 @@ from .option_types import (
     Count,
     CountOrAll,
     CountOrZero,
+    Functions,
     Length,
     Names,
+    Numbers,
     Positive,
     Rate,
     Scale,
@@ -33,6 +35,11 @@ TrainMode = Literal["sft", "dpo", "orpo", "simpo", "kto", "grpo"]
 
 _DEFAULT_BETAS = {"simpo": 2.0, "grpo": 0.0}
 """Those of the modes whose beta is not the field's own default."""
+
+GRPO_OPTIONS = (
+    *("reward_funcs", "reward_weights", "num_generations", "max_completion_length"),
+    *("temperature", "loss_type"),
+)
 
 _LEAST_BUDGET = 10**5
 """A smaller number of bytes is surely meant as megabytes or gigabytes."""
@@ -141,6 +148,19 @@ class Config(_Frozen):
     train_embeddings: Switch = False
     """Train the embedding and the head too. `full` adds the last norm and all blocks."""
 
+    reward_funcs: Functions = ()
+    """For `grpo`: any of `exact`, `number` and `file.py:function`."""
+    reward_weights: Numbers = ()
+    """What each reward is multiplied by, before they are added; by default 1."""
+    num_generations: Length = 8
+    """The completions that are sampled for each prompt, and compared with each other."""
+    max_completion_length: Count = 256
+    """The tokens after which a completion is cut off."""
+    temperature: Positive = 1.0
+    """The temperature at which completions are sampled and scored."""
+    loss_type: Annotated[Literal["dapo", "grpo", "dr_grpo"], AnyCase] = "dapo"
+    """Take the mean over all tokens, over each completion first, or over the most tokens."""
+
     optimizer: Annotated[Optimizer, AnyCase] = "adam"
     """The optimizer. The 8-bit ones save memory, and change the results slightly."""
     learning_rate: Rate = 1e-5
@@ -150,7 +170,7 @@ class Config(_Frozen):
     epochs: Positive | None = None
     """The passes over the data, in place of `--iters`."""
     batch_size: Count = 4
-    """The rows of a batch, over all ranks."""
+    """The rows of a batch, over all ranks. For `grpo`, the prompts."""
     grad_accumulation_steps: Count = 1
     """The batches of one update. Those that are left at the end make a smaller one."""
     max_grad_norm: Positive | None = None
@@ -167,9 +187,9 @@ class Config(_Frozen):
     test_batches: CountOrAll | None = None
     """The batches of the test; by default all."""
     keep_best: Switch = False
-    """Keep the adapters of the lowest validation loss in `best/`."""
+    """Keep the adapters of the best validation loss, or reward, in `best/`."""
     patience: Count | None = None
-    """Stop early, after so many validations in a row without a lower loss."""
+    """Stop early, after so many validations in a row that were no better."""
     report_to: Names = ()
     """Any of `tensorboard`, `wandb` and `swanlab`."""
     project_name: Text | None = None
@@ -261,6 +281,9 @@ class Config(_Frozen):
             yield "--beta has no effect without --train-mode dpo. Add that, or leave it out."
         if self.train_mode != "grpo" and not self.beta:
             yield f"--train-mode {self.train_mode} needs a --beta above 0. Raise it."
+        for name in GRPO_OPTIONS if self.train_mode != "grpo" else ():
+            if getattr(self, name) != Config.model_fields[name].default:
+                yield f"{flag(name)} is only for --train-mode grpo. Add that, or leave it out."
         if self.mask_prompt and "train_on" in self.model_fields_set and self.train_on != "last":
             yield f"--mask-prompt means --train-on last, not {self.train_on}. Leave it out."
         if self.mlx_lm_batches and self.train_on == "replies":
@@ -291,6 +314,15 @@ def overridden(options: dict[str, Any], changes: dict[str, Any]) -> dict[str, An
     """Join two sets of options. Of two ways to say one thing, a change to either replaces both."""
     outdated = {name for pair in _RIVALS if changes.keys() & pair for name in pair}
     return {name: x for name, x in options.items() if name not in outdated} | changes
+
+
+def with_reward_funcs(config: Config, functions: Any) -> Config:
+    """Give ``config`` the reward functions that come from Python, if there are any."""
+    if not functions:
+        return config
+    listed = [functions] if callable(functions) or isinstance(functions, str) else list(functions)
+    checked = Config(train_mode="grpo", reward_funcs=listed).reward_funcs
+    return config.model_copy(update={"reward_funcs": checked})
 
 
 def flag(name: str) -> str:

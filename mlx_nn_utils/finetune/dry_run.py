@@ -10,13 +10,14 @@ import numpy as np
 from ..planning.plan import in_mib
 from .config import Config
 from .data import Dataset
+from .data.prompts import Prompts
 from .errors import refusing
 from .evaluation.scoring import row_sizes
 from .events import Working, emit, note
-from .fit import Forecast, budget_of, estimate_inference, estimate_training
+from .fit import Forecast, budget_of, estimate_inference, estimate_sampling, estimate_training
 from .model import adapters, pretrained
 from .model.vocabulary import require_known_tokens
-from .objectives import Objective
+from .objectives import Objective, Rollouts
 from .trainer import Job, model_to_train
 
 _ERRORS = OSError, RuntimeError, ValueError, LookupError, AttributeError, TypeError
@@ -42,12 +43,18 @@ def preview(config: Config, job: Job | None, test: Objective | None) -> None:
     with refusing(f"Cannot estimate the memory of --model {config.model}", *_ERRORS):
         load = _shapes(config, job)
         require_known_tokens(load(), tokenizer, sets.values())
-        forecasts = {"": estimate_training(load, job.objective, job.config)} if job else {}
+        forecasts = {"": _estimate(load, job)} if job else {}
         if test:
             forecasts["The test. "] = estimate_inference(load, row_sizes(test, "test"), config)
     for title, forecast in forecasts.items():
         _describe_memory(title, forecast, budget_of(config))
     note(f"Estimated peak memory: {max(each.peak for each in forecasts.values()) / 1e9:.3f} GB")
+
+
+def _estimate(load: Callable[[], Any], job: Job) -> Forecast:
+    if isinstance(job.objective, Rollouts):
+        return estimate_sampling(load, job.objective, job.config)
+    return estimate_training(load, job.objective, job.config)
 
 
 def _shapes(config: Config, job: Job | None) -> Callable[[], Any]:
@@ -59,10 +66,12 @@ def _shapes(config: Config, job: Job | None) -> Callable[[], Any]:
 
 
 def _describe_rows(split: str, dataset: Dataset, limit: int) -> None:
-    lengths = dataset.given
+    lengths, targets = dataset.given, f", {dataset.counts.sum():,} targets"
+    if isinstance(dataset, Prompts):
+        lengths, targets = lengths - 1, ""
     note(
-        f"{split}: {len(lengths):,} rows, {lengths.sum():,} tokens, {dataset.counts.sum():,} "
-        f"targets. Lengths: shortest {lengths.min()}, median {np.median(lengths):.0f}, longest "
+        f"{split}: {len(lengths):,} rows, {lengths.sum():,} tokens{targets}. "
+        f"Lengths: shortest {lengths.min()}, median {np.median(lengths):.0f}, longest "
         f"{lengths.max()}. {dataset.truncated:,} truncated at {limit}."
     )
     if dataset.ignored_columns:
@@ -79,6 +88,8 @@ def _describe_memory(title: str, forecast: Forecast, budget: int) -> None:
 
 
 def _marked(dataset: Dataset, side: int, tokenizer: Any) -> str:
+    if isinstance(dataset, Prompts):
+        return f"{tokenizer.decode(dataset.tokens(0))}[[a sampled completion]]"
     tokens, mask = dataset.sequence(0, side)
     text, end, shown = "", 0, 0
     for is_target, run in groupby(mask):  # Tokens that are decoded apart may lose their spaces.

@@ -11,6 +11,10 @@ class Error(ValueError):
     """
 
 
+class ResumableError(Error):
+    """One that leaves the weights good, so that a run is saved before it ends."""
+
+
 @contextmanager
 def refusing(problem: str, *errors: type[Exception], cure: str = "") -> Iterator[None]:
     """Turn any of ``errors`` into an :class:`Error` that quotes it after ``problem``."""

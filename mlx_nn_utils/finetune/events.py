@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,17 @@ class Validated(Measured):
 @dataclass(frozen=True)
 class Tested(Measured):
     """The means over the test rows."""
+
+
+@dataclass(frozen=True)
+class Sampled(Event):
+    """Some completions of the update before a report, which are lines of ``completions.jsonl``.
+
+    Each has a ``prompt``, ``completion``, ``reward``, ``advantage`` and, by function, ``rewards``.
+    """
+
+    iteration: int
+    samples: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)

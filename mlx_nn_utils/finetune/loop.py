@@ -18,7 +18,7 @@ import mlx.core as mx
 from .._mlx.limits import short_of_the_limit
 from .config import Config
 from .data import Indices
-from .errors import Error
+from .errors import Error, ResumableError
 from .events import Saved, Working, emit, note
 from .fit import Training
 from .model import adapters
@@ -41,6 +41,19 @@ class Loop:
 
     def run(self) -> None:
         """Train to the end, or until the patience runs out or a signal comes, and save."""
+        try:
+            self._run()
+        except ResumableError as error:
+            state, size = self.state, self.config.grad_accumulation_steps
+            if not state.updates:
+                raise
+            self._reports.trained(state.iteration)
+            # See Note [The last update].
+            self._save(is_final=False, with_checkpoint=state.updates * size <= state.iteration)
+            error.args = (f"{error} The run is saved: mend that, and add --resume to go on.",)
+            raise
+
+    def _run(self) -> None:
         config, state, last = self.config, self.state, self.objective.iterations
         updates = islice(self.objective.updates(), state.updates, None)
         self._begin()
@@ -67,9 +80,10 @@ class Loop:
                     note("Stopped. Add --resume to the same command to go on.")
                     raise KeyboardInterrupt
         if state.iteration < last:
+            name, is_higher_better = self.objective.criterion
             note(
-                f"Stopping early: no lower val loss in {config.patience} tries. To go on, raise "
-                "--patience and add --resume."
+                f"Stopping early: no {'higher' if is_higher_better else 'lower'} val {name} in "
+                f"{config.patience} tries. To go on, raise --patience and add --resume."
             )
 
     def _begin(self) -> None:
@@ -82,6 +96,11 @@ class Loop:
         if state.updates:  # The last run may have died before it wrote its adapters.
             note(f"Going on after iteration {state.iteration} of {self.objective.iterations}.")
             self._save(is_final=False, with_checkpoint=False)
+            is_last = state.iteration == self.objective.iterations
+            if state.validated is not None and (
+                is_last or not state.iteration % config.steps_per_eval
+            ):
+                self._validate()  # It has failed, if it is still due.
         elif state.iteration < 0:
             state.iteration = 0
             self._validate()
@@ -101,11 +120,13 @@ class Loop:
             return
         means = self.objective.measure(self.training.model, self.training.loss, "valid")
         self._reports.validated(state.iteration, means, time.perf_counter() - began)
-        if not math.isfinite(means["loss"]):
-            raise _diverged(means["loss"], state)
+        name, is_higher_better = self.objective.criterion
+        loss = -means[name] if is_higher_better else means[name]
+        if not math.isfinite(loss):
+            raise _diverged(loss, state)
         state.validated, state.misses = state.updates, state.misses + 1
-        if state.best_loss is None or means["loss"] < state.best_loss:
-            state.best_loss, state.misses = means["loss"], 0
+        if state.best_loss is None or loss < state.best_loss:
+            state.best_loss, state.misses = loss, 0
             if self.config.keep_best:
                 self.writer.save_best(self._weights, self._options)
                 emit(Saved(self._trained, self.writer.folder / files.BEST, is_best=True))
@@ -113,6 +134,8 @@ class Loop:
     @short_of_the_limit()
     def _save(self, is_final: bool, with_checkpoint: bool) -> None:
         state, iteration = self.state, self.state.iteration
+        if is_final:
+            self.objective.check_result()
         if is_final and state.untrained == adapters.trained_checksum(self.training.model):
             raise Error(
                 "No update changed a weight, so the result is not saved. Check the learning rate, "

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import (
@@ -10,6 +11,7 @@ from pydantic import (
     ByteSize,
     Field,
     FiniteFloat,
+    PlainSerializer,
     TypeAdapter,
     WrapValidator,
 )
@@ -47,6 +49,29 @@ def _text(value: Any) -> str:
 def _names(value: Any) -> list[str]:
     listed = value if isinstance(value, (list, tuple)) else [value]
     return [name for each in listed for name in _text(each).replace(",", " ").split()]
+
+
+def _listed(value: Any) -> list[Any]:
+    """Split texts at commas only, since a path may have spaces."""
+    listed = value if isinstance(value, (list, tuple)) else [value]
+    parts = (map(str.strip, x.split(",")) if isinstance(x, str) else [x] for x in listed)
+    return [part for each in parts for part in each if part != ""]
+
+
+def _functions(value: Any) -> list[Any]:
+    return [each if callable(each) else _text(each) for each in _listed(value)]
+
+
+def function_name(function: Any) -> str:
+    """Name a function, a ``functools.partial`` of one, or an object that can be called."""
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def _function_names(functions: tuple[Any, ...]) -> list[str]:
+    """JSON holds no code, so a callable leaves only its name, between < and >."""
+    return [f"<{function_name(each)}>" if callable(each) else each for each in functions]
 
 
 def _bytes(value: Any) -> Any:
@@ -89,5 +114,12 @@ Size = Annotated[int, Field(ge=0), BeforeValidator(_bytes), must_be("a size such
 Switch = Annotated[bool, must_be("true or false")]
 Text = Annotated[str, BeforeValidator(_text), must_be("one name, in quotes if need be")]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names), must_be("a list of names")]
+Numbers = Annotated[tuple[_Real, ...], BeforeValidator(_listed), must_be("a list of numbers")]
+Functions = Annotated[
+    tuple[Any, ...],
+    BeforeValidator(_functions),
+    must_be("a list of names or functions"),
+    PlainSerializer(_function_names, when_used="json"),
+]
 Argument = Annotated[Any, BeforeValidator(_argument)]
 """What one of MLX's schedules or optimizers takes."""

@@ -1,16 +1,17 @@
 """Having all ranks act alike. Every rank must make the same calls."""
 
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..distributed.agreement import gather
+from ..distributed.agreement import gather, gather_json
 from ..distributed.replicas import Replicas
-from .errors import Error
+from .errors import Error, ResumableError
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
@@ -35,6 +36,27 @@ def most_of_ranks(number: int) -> int:
 def on_any_rank(holds: bool) -> bool:
     """Tell whether any rank has passed true."""
     return bool(most_of_ranks(int(holds)))
+
+
+def of_all_ranks(value: Any) -> list[Any]:
+    """Give each rank's value, as JSON holds it."""
+    return gather_json(value, mx.distributed.init()) if rank_count() > 1 else [value]
+
+
+@contextmanager
+def raising_together() -> Iterator[None]:
+    """Raise the first rank's :class:`Error` that the block raises, on all ranks."""
+    own: Error | None = None
+    try:
+        yield
+    except Error as error:
+        if rank_count() == 1:
+            raise
+        own = error
+    for text, is_resumable in filter(
+        None, of_all_ranks(own and [str(own), type(own) is ResumableError])
+    ):
+        raise (ResumableError if is_resumable else Error)(text) from own
 
 
 def on_first_rank(fn: Callable[_Args, _Result]) -> Callable[_Args, _Result]:

@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 
 from ..training.step import StepResult
-from .events import Trained, Updated, Validated, emit, note
+from .events import Sampled, Trained, Updated, Validated, emit, note
 from .fit import Training
 from .objectives import Objective
 from .run import TrainState
@@ -41,6 +41,7 @@ class Reports:
         names = counted[0].metrics if counted else {}
         means = {name: _mean([result.metrics[name] for result in counted]) for name in names}
         shown = self._objective.shown(means) if counted else {}
+        further, samples = self._objective.report()
         metrics = {
             "train_loss": _mean([result.loss for result in counted]),
             "learning_rate": float(self._training.optimizer.learning_rate),
@@ -49,11 +50,13 @@ class Reports:
             "trained_tokens": self._state.tokens,
             "peak_memory": self._peak / 1e9,
             "grad_norm": _mean([result.grad_norm for result in counted if not result.skipped]),
-            **{f"train_{name}": value for name, value in shown.items()},
+            **{f"train_{name}": value for name, value in (shown | further).items()},
         }
         skipped = sum(result.skipped for result in self._results)
         self._results, self._seconds, self._tokens, self._since = [], 0.0, 0, iteration
         emit(Trained(iteration, metrics, skipped))
+        if samples:
+            emit(Sampled(iteration, samples))
 
     def validated(self, iteration: int, means: dict[str, float], seconds: float) -> None:
         """Report a validation."""

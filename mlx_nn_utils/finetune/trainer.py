@@ -11,15 +11,15 @@ from mlx_lm.utils import get_total_parameters
 
 from .. import trees
 from ..training.checkpoints.errors import LoadError, OtherBaseError
-from .config import Config
+from .config import Config, with_reward_funcs
 from .data import Sources, WouldDrop, find_sources, require, source_of_rows
 from .errors import Error
 from .events import Callback, Planned, emit, listening, note
-from .fit import Training, budget_of, fit_training
+from .fit import Training, budget_of, fit_sampling, fit_training
 from .loop import Loop
 from .model import adapters, pretrained
 from .model.vocabulary import require_known_tokens
-from .objectives import Objective, make_objective
+from .objectives import Objective, Rollouts, make_objective
 from .optimizers import check_schedule, make_optimizer
 from .ranks import rank_count, today
 from .run import Run, RunWriter, TrainState, files
@@ -45,7 +45,8 @@ def train(
         train: Rows as dicts, in any iterable, such as a ``datasets.Dataset``. They take the place
             of ``config.data``.
         valid: The validation rows, likewise.
-        reward_funcs: For an objective that learns from rewards. ``sft`` and ``dpo`` take none.
+        reward_funcs: For ``grpo``: functions as TRL takes them, or their names as in the config.
+            They take the place of ``config.reward_funcs``.
         callbacks: Each is called with each event, on every rank.
 
     Raises:
@@ -54,8 +55,9 @@ def train(
     """
     if not isinstance(config, Config):
         raise Error(f"config must be a finetune.Config, but is a {type(config).__name__}.")
-    if reward_funcs:
+    if reward_funcs and config.train_mode != "grpo":
         raise Error(f"train_mode {config.train_mode} takes no reward_funcs. Leave them out.")
+    config = with_reward_funcs(config, reward_funcs)
     if train is None and valid is not None:
         raise Error("valid takes the place of config.data together with train. Pass both.")
     rows: Sources = {}
@@ -96,6 +98,7 @@ def prepare(config: Config, rows: Sources) -> Job:
         config = fitting_its_start(config)
     date = saved.date if saved else today()
     objective = _tokenized(config, rows, date, saved)
+    objective.try_out()
     if not objective.held_out("valid"):
         if config.keep_best or config.patience:
             raise Error(
@@ -139,7 +142,11 @@ def _set_up(job: Job) -> Training:
     budget, kept = budget_of(config), None
     if state.budget == budget and state.placement and state.fit:
         kept = state.placement, state.fit
-    training = fit_training(partial(model_to_train, job), objective, config, kept)
+    load = partial(model_to_train, job)
+    if isinstance(objective, Rollouts):
+        training = fit_sampling(load, objective, config, kept)
+    else:
+        training = fit_training(load, objective, config, kept)
     if config.dtype == "auto" and training.placement.dtype == "float32":
         note("Computing in float32, which is faster on a CPU. --dtype stored saves memory.")
     if config.grad_checkpoint:

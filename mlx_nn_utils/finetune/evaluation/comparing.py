@@ -8,8 +8,8 @@ import numpy as np
 from ..data import Source
 from ..errors import Error
 from ..events import warn
-from ..objectives import Objective, make_objective
-from . import scoring
+from ..objectives import Objective, Rollouts, make_objective
+from . import rewarding, scoring
 from .generating import generate
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ def compare(run: "Run", split: str, sources: list[Source], samples: int) -> Eval
     objective = make_objective(run.config.model_copy(update=whole), {split: sources}, run.date)
     if not len(objective.sets[split]):
         raise Error(f"{sources[0].name} has no rows. Pass --data with a file of held-out rows.")
+    objective.try_out()
     questions = _questions(objective, split, sources, samples)
     scoring.prepare(run, objective, split)
     base, base_answers = _judge(run.with_weights(None), objective, split, questions)
@@ -64,6 +65,10 @@ def _questions(
     objective: Objective, split: str, sources: list[Source], samples: int
 ) -> list[_Question]:
     """Part each row at its last reply. A truncated one is left out, and one labelled bad."""
+    if isinstance(objective, Rollouts):
+        asked = rewarding.questions(objective, split)
+        chosen = _spread(len(asked), samples)
+        return [_Question(*each, 0, number in chosen) for number, each in enumerate(asked)]
     if not objective.sets[split].has_replies:
         return []
     rows: list[int] = []
@@ -72,7 +77,7 @@ def _questions(
         rows = np.flatnonzero(~last.cut & last.is_good).tolist()
     if others := objective.sets[split].is_good.sum() - len(rows):
         warn(f"{others:,} rows have no whole reply within --max-seq-length, and are not answered.")
-    shown = set(np.linspace(0, len(rows) - 1, min(samples, len(rows))).round())
+    shown = _spread(len(rows), samples)
     questions = []
     for number, (tokens, mask) in enumerate(map(last.sequence, rows)):
         start = int(mask.argmax())
@@ -83,10 +88,16 @@ def _questions(
     return questions
 
 
+def _spread(count: int, samples: int) -> set[float]:
+    return set(np.linspace(0, count - 1, min(samples, count)).round())
+
+
 def _judge(
     run: "Run", objective: Objective, split: str, questions: list[_Question]
 ) -> tuple[dict[str, float | None], list[str]]:
     """Give one model's scores and answers."""
+    if isinstance(objective, Rollouts):
+        return rewarding.judge(run, objective, split)
     tokenizer, longest = objective.tokenizer, [len(q.prompt) + q.limit for q in questions]
     inference = scoring.fitted(run, objective, split, max(longest, default=0))
     scores: dict[str, float | None] = {**scoring.measure(inference, objective, split)}

@@ -9,7 +9,8 @@ from ..errors import Error
 from ..events import note, warn
 from ..fit import Inference, RowSizes, fit_inference
 from ..model.vocabulary import require_known_tokens
-from ..objectives import Objective
+from ..objectives import Objective, Rollouts
+from ..objectives.rollouts import Passes
 from ..ranks import rank_count
 
 if TYPE_CHECKING:
@@ -41,18 +42,22 @@ def fitted(run: "Run", objective: Objective, split: str, generated: int = 0) -> 
     require_known_tokens(run.load_lazily(), objective.tokenizer, [objective.sets[split]])
     inference = fit_inference(run.load_lazily, row_sizes(objective, split, generated), run.config)
     objective.rows_at_once = inference.rows * rank_count()
+    if isinstance(objective, Rollouts):
+        objective.passes = Passes(inference.generating, inference.prefill)
     return inference
 
 
 def row_sizes(objective: Objective, split: str, generated: int = 0) -> RowSizes:
     """Give the sizes of a split's rows."""
+    if isinstance(objective, Rollouts):
+        generated = objective.longest(split)
     return RowSizes(objective.sets[split].sequences, objective.longest(split), generated)
 
 
 def measure(inference: Inference, objective: Objective, split: str) -> dict[str, float]:
     """Give the means, or raise if they mean nothing."""
     means = objective.measure(inference.model, inference.loss, split)
-    if not math.isfinite(means["loss"]):
+    if not math.isfinite(means[objective.criterion.name]):
         raise Error(
             f"The loss on the {split} rows is {means['loss']}. The weights have diverged, or "
             "overflow in float16. Train with a lower --learning-rate, or pass --dtype float32."

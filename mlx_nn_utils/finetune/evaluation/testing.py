@@ -4,7 +4,7 @@ import datetime
 from pathlib import Path
 from typing import Any
 
-from ..config import Config
+from ..config import GRPO_OPTIONS, Config
 from ..data import Sources, find_sources, require
 from ..errors import Error
 from ..events import Tested, emit, note
@@ -16,6 +16,7 @@ from ..run.writer import add_test_result, saved_state
 from .scoring import score
 
 _WHAT_IS_TESTED = {"data", "train_on", "train_mode", "max_seq_length", "mlx_lm_batches"}
+_WHAT_IS_TESTED |= set(GRPO_OPTIONS)
 
 
 def run_to_test(options: dict[str, Any]) -> Run:
@@ -47,7 +48,7 @@ def run_to_test(options: dict[str, Any]) -> Run:
 
 def _refers_to(run: Run, start: Path) -> bool:
     own = Run.open(run.folder, model=run.config.model).config.resume_adapter_file
-    return run.config.train_mode not in ("sft", "orpo", "simpo") or (
+    return run.config.train_mode not in ("sft", "orpo", "simpo", "grpo") or (
         own is not None and Path(own).resolve() == start.resolve()
     )
 
@@ -68,7 +69,9 @@ def rows_before_training(config: Config) -> Objective:
 
 def _tokenized(config: Config, sources: Sources, date: datetime.date) -> Objective:
     require(sources, "test", config)
-    return make_objective(config, {"test": sources["test"]}, date)
+    objective = make_objective(config, {"test": sources["test"]}, date)
+    objective.try_out()
+    return objective
 
 
 def test(run: Run, objective: Objective) -> None:

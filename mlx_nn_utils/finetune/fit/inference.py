@@ -8,12 +8,14 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from ... import trees
+from ...lm.caches import parts_of
 from ...lm.chunking import STREAMED
 from ...lm.losses import NextTokenLoss
 from ...offloading.inplace import keep_in_memory
 from ..config import Config
 from ..events import Working, emit
 from ..model import pretrained
+from ..model.vocabulary import vocabulary_size
 from .choosing import Fit, budget_of, choose, rows_on_a_rank
 from .estimated import Estimated, Forecast, forecast
 from .placements import Placement, placements
@@ -110,8 +112,15 @@ class _Forward(Estimated):
         if not self._generated:
             return 0
         tokens = -(-self._generated // _CACHE_STEP) * _CACHE_STEP
-        caches = make_prompt_cache(self._model)
-        logits = self._model(mx.ones((1, min(tokens, _CACHE_STEP)), mx.int32), cache=caches)
-        state = trees.leaves([cache.state for cache in caches if not cache.empty()])
-        size: int = sum(getattr(x, "nbytes", 0) for x in state) * tokens // _CACHE_STEP
-        return _CACHE_COPIES * (size + 8 * int(logits.shape[-1]))
+        return _CACHE_COPIES * (cache_bytes(self._model, tokens) + 8 * vocabulary_size(self._model))
+
+
+def cache_bytes(model: Any, tokens: int) -> int:
+    """Count what one row's caches hold after so many tokens. This evaluates nothing."""
+    caches = make_prompt_cache(model)
+    model(mx.ones((1, _CACHE_STEP), mx.int32), cache=caches)
+    total = 0
+    for cache in (each for each in parts_of(caches) if not each.empty()):
+        size = sum(getattr(x, "nbytes", 0) for x in trees.leaves(cache.state))
+        total += size * tokens // _CACHE_STEP if hasattr(cache, "update_and_fetch") else size
+    return total

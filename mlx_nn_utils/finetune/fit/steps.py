@@ -26,7 +26,13 @@ def chunker_of(model: Any) -> Chunker:
 
 
 def make_step(
-    model: Any, loss_fn: Any, optimizer: Optimizer, config: Config, fit: Fit, room: int
+    model: Any,
+    loss_fn: Any,
+    optimizer: Optimizer,
+    config: Config,
+    fit: Fit,
+    room: int,
+    may_compile: bool = True,
 ) -> TrainStep:
     """Make the step that runs as ``fit`` says, in ``room`` bytes."""
     step = make_train_step(
@@ -35,7 +41,7 @@ def make_step(
         optimizer,
         micro_batches=config.grad_accumulation_steps,
         max_grad_norm=config.max_grad_norm,
-        compile=not fit.chunking[0],  # The graph of so many slices is too slow to compile.
+        compile=may_compile and not fit.chunking[0],  # So many slices are too slow to compile.
         tied=True,
         update_in_backward=fit.in_backward,
         master_weights=config.master_weights,

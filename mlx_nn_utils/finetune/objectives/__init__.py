@@ -1,6 +1,6 @@
 """What a run trains for. Each objective has its rows, its batches and its loss.
 
-The loop and the budget know only :class:`Objective`.
+The loop knows only :class:`Objective`, and the budget also :class:`Rollouts`, which samples.
 """
 
 import datetime
@@ -10,12 +10,14 @@ from ..data import Sources
 from ..events import Working, emit
 from ..model import pretrained
 from .base import Key, Objective
+from .grpo import Grpo
 from .kto import Labels
 from .mlx_lm_batches import MlxLmBatches
 from .preferences import Preferences
+from .rollouts import Rollouts
 from .sft import Supervised
 
-__all__ = ["Key", "Objective", "make_objective"]
+__all__ = ["Key", "Objective", "Rollouts", "make_objective"]
 
 _BY_MODE: dict[str, type[Objective]] = {
     "sft": Supervised,
@@ -23,6 +25,7 @@ _BY_MODE: dict[str, type[Objective]] = {
     "orpo": Preferences,
     "simpo": Preferences,
     "kto": Labels,
+    "grpo": Grpo,
 }
 
 

@@ -41,6 +41,13 @@ class Key(NamedTuple):
     number: int
 
 
+class Criterion(NamedTuple):
+    """The metric by which one validation is better than another."""
+
+    name: str
+    is_higher_better: bool = False
+
+
 class Objective(ABC):
     """Turns rows into tokens and those into batches, and gives the loss of a batch.
 
@@ -53,6 +60,7 @@ class Objective(ABC):
     """
 
     has_reference = False
+    criterion = Criterion("loss")
 
     def __init__(self, config: Config, sources: Sources, tokenizer: Any, date: datetime.date):
         self._config, self._encoder = config, Encoder(tokenizer, config, date)
@@ -81,6 +89,9 @@ class Objective(ABC):
         """Put a model that is in training mode into the mode that this objective trains in."""
         return model
 
+    def try_out(self) -> None:  # noqa: B027
+        """Raise if something that scoring needs is at fault. No weight has been read yet."""
+
     def prepare(self, model: Any, loss: NextTokenLoss, is_start: bool) -> None:  # noqa: B027
         """Look at the model before any update. ``is_start`` is false if it is not the run's."""
 
@@ -91,6 +102,13 @@ class Objective(ABC):
     def shown(self, means: dict[str, float]) -> dict[str, float]:
         """Turn the means of the loss's metrics, over any number of batches, into the user's."""
         return {name: value for name, value in means.items() if name != "tokens"}
+
+    def report(self) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """Give further metrics of the training batches since the last call, and samples of them."""
+        return {}, []
+
+    def check_result(self) -> None:  # noqa: B027
+        """Raise if the run, which has ended, had nothing to learn from."""
 
     # Dealing the rows.
 

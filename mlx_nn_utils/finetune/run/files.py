@@ -11,13 +11,13 @@ from ...training.checkpoints import storage
 from ..errors import Error
 
 WEIGHTS, OPTIONS = "adapters.safetensors", "adapter_config.json"
-METRICS, CURVES = "metrics.jsonl", "metrics.svg"
+METRICS, CURVES, COMPLETIONS = "metrics.jsonl", "metrics.svg", "completions.jsonl"
 BEST, CHECKPOINT, TENSORBOARD = "best", "run", "tensorboard"
 
 _PARTIAL = ".staging"
 _RUN_FILE = re.compile(
     rf"""(best/)?(adapters\.safetensors | adapter_config\.json | \.staging/[^/]+)
-    | \d{{7}}_adapters\.safetensors | metrics\.(jsonl|svg)
+    | \d{{7}}_adapters\.safetensors | metrics\.(jsonl|svg) | completions\.jsonl
     | run/(saved-run\.json | {storage.OWN_FILE.pattern})
     | tensorboard/events\.out\.tfevents\.[^/]+""",
     re.VERBOSE,

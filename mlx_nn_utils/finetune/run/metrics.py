@@ -1,4 +1,7 @@
-"""``metrics.jsonl``: one JSON object for each report, validation and test."""
+"""``metrics.jsonl``: one JSON object for each report, validation and test.
+
+``completions.jsonl`` has one for each sample, and is read and cut back in the same way.
+"""
 
 import json
 import math
@@ -7,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..events import Measured
+from ..events import Measured, Sampled
 
 
 def append(file: Path, event: Measured) -> None:
@@ -16,6 +19,13 @@ def append(file: Path, event: Measured) -> None:
     line = {"iteration": event.iteration, **finite, "time": round(time.time(), 3)}
     with file.open("a", encoding="utf-8") as lines:
         lines.write(json.dumps(line) + "\n")
+
+
+def append_samples(file: Path, event: Sampled) -> None:
+    """Add a line for each sample."""
+    with file.open("a", encoding="utf-8") as lines:
+        for sample in event.samples:
+            lines.write(json.dumps(sample | {"iteration": event.iteration}) + "\n")
 
 
 def read(file: Path) -> list[dict[str, Any]]:

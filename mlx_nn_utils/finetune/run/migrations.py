@@ -4,10 +4,11 @@ import datetime
 from pathlib import Path
 from typing import Any
 
-from ..config import Config, InvalidOption, LearningRateSchedule, LoraParameters
+from ..config import GRPO_OPTIONS, Config, InvalidOption, LearningRateSchedule, LoraParameters
 from ..errors import Error
 from ..fit import Fit, Placement
 from ..fit.choosing import rows_on_a_rank
+from ..rewards.loading import trusted
 from .files import BEST
 from .state import TrainState, settings_of
 
@@ -28,6 +29,9 @@ def options_of(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         data = f"./{data}"
     if not all(entries):
         entries, data = [], ""
+    if "reward_funcs" in options:  # See Note [Trusting a reward].
+        run = folder.resolve().parent if folder.resolve().name == BEST else folder
+        options["reward_funcs"] = [trusted(each, run) for each in Config(**options).reward_funcs]
     return options | {"hf_dataset": entries or None, "data": data}
 
 
@@ -62,6 +66,8 @@ def _valid(stored: dict[str, Any]) -> dict[str, Any]:
         options.pop("iters", None)
     if options.get("train_mode", "sft") == "sft":
         options.pop("beta", None)
+    if options.get("train_mode") != "grpo":
+        options = {name: x for name, x in options.items() if name not in GRPO_OPTIONS}
     while True:
         try:
             Config(**options)

@@ -8,14 +8,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config import Config, overridden
+from ..config import GRPO_OPTIONS, Config, overridden, with_reward_funcs
 from ..data import SPLITS, Dataset, Source, Sources, find_sources, is_local, source_of_rows
 from ..errors import Error, refusing
 from ..evaluation import Evaluation, compare
+from ..evaluation.rewarding import with_completions
 from ..events import Callback
 from ..export import Exported, export
 from ..model import adapters, pretrained
-from ..objectives import make_objective
+from ..objectives import Rollouts, make_objective
 from ..runtime import running
 from . import files, metrics, migrations, replacing
 
@@ -85,7 +86,8 @@ class Run:
         changes = {name: x for name, x in options.items() if name not in migrations.ARCHITECTURE}
         changes = ({"hf_dataset": None} if "data" in changes else {}) | changes
         if changes.get("train_mode") not in (None, own.get("train_mode")):
-            own.pop("beta", None)  # Each mode has its own.
+            for name in ("beta", *GRPO_OPTIONS):  # Each mode has its own.
+                own.pop(name, None)
         config = Config(**overridden(own, changes) | {"adapter_path": folder})
         base = _Base(stored.get("base_fingerprint"), is_chosen="model" in changes)
         return cls(config, file, date, {}, "data" not in changes, base)
@@ -108,21 +110,29 @@ class Run:
         return model, pretrained.load_tokenizer(config.model, config.trust_remote_code)
 
     def evaluate(
-        self, rows: RowDicts | None = None, samples: int = 16, *, callbacks: Iterable[Callback] = ()
+        self,
+        rows: RowDicts | None = None,
+        samples: int = 16,
+        *,
+        reward_funcs: Iterable[Any] | None = None,
+        callbacks: Iterable[Callback] = (),
     ) -> Evaluation:
         """Set the base model beside the trained one, within the memory budget.
 
         Args:
             rows: By default the run's test rows, or else its validation rows.
             samples: How many rows to show with both answers.
+            reward_funcs: For ``grpo``, in place of the run's. A folder keeps no callable.
             callbacks: Each is called with each event.
 
         Returns:
             A dict. Its ``base`` and ``tuned`` each have ``loss`` and ``exact_match``, the share of
-            rows whose greedy answer is the last reply; for pairs also ``accuracy``. Each of its
+            rows whose greedy answer is the last reply; for pairs also ``accuracy``. For ``grpo``
+            they have ``reward`` and ``greedy_reward``, and the ``loss`` is None. Each of its
             ``samples`` has ``prompt``, ``expected``, ``base`` and ``tuned``.
         """
-        run = self._with_rows("test", rows)
+        config = with_reward_funcs(self.config, reward_funcs)
+        run = replace(self._with_rows("test", rows), config=config)
         with running(self.config, callbacks):
             return compare(run, *run.held_out("test", "valid"), samples)
 
@@ -206,7 +216,10 @@ class Run:
         if not sources.get(split):
             return None
         config = self.config.model_copy(update={"mlx_lm_batches": False})
-        return make_objective(config, {split: sources[split]}, self.date).sets[split] or None
+        objective = make_objective(config, {split: sources[split]}, self.date)
+        if isinstance(objective, Rollouts) and objective.sets[split]:
+            return with_completions(self, objective, split)
+        return objective.sets[split] or None
 
     def _with_rows(self, split: str, rows: RowDicts | None) -> "Run":
         if rows is None:

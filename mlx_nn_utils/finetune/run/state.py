@@ -54,6 +54,7 @@ class TrainState(BaseModel):
     validated: int | None = None
     """The updates before the last validation."""
     best_loss: float | None = None
+    """The objective's criterion at its best, negated if higher is better."""
     misses: int = 0
     """The validations since the best."""
 
@@ -125,7 +126,10 @@ class TrainState(BaseModel):
 
 def settings_of(config: Config) -> dict[str, Any]:
     """Give the options that decide a run's result."""
-    return {name: value for name, value in config.as_json().items() if name not in _FREE}
+    settings = {name: value for name, value in config.as_json().items() if name not in _FREE}
+    # A name says little of a callable, and a mended one may have another.
+    functions = ["<Python>" if x.startswith("<") else x for x in settings["reward_funcs"]]
+    return settings | {"reward_funcs": functions}
 
 
 def _other_run(name: str, change: str) -> Error:

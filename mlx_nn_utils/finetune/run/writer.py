@@ -14,9 +14,10 @@ from ...training.checkpoints.errors import LoadError, NoCheckpointError
 from ...training.step import TrainStep
 from ..config import Config
 from ..errors import Error, refusing
-from ..events import Event, Measured
+from ..events import Event, Measured, Sampled
 from ..model.adapters import Weights
 from ..ranks import on_first_rank
+from ..rewards.loading import remember
 from . import files, metrics, migrations, replacing
 from .curves import draw
 from .state import TrainState
@@ -53,11 +54,16 @@ class RunWriter:
             self._live.mkdir(exist_ok=True)
             self._trackers = open_trackers(self._config, self._live, last_kept, self._undo)
             metrics.truncate(self._live / files.METRICS, last_kept)
+            if (samples := self._live / files.COMPLETIONS).exists():
+                metrics.truncate(samples, last_kept)
+        remember(self._config.reward_funcs, self.folder)
 
     def record(self, event: Event) -> None:
         """Give what was measured to the metrics file and to the trackers."""
         if isinstance(event, Measured):
             self._record(event)
+        elif isinstance(event, Sampled):
+            self._record_samples(event)
 
     def save_checkpoint(self, step: TrainStep, state: TrainState) -> None:
         """Save what --resume needs."""
@@ -117,6 +123,11 @@ class RunWriter:
             metrics.append(self._live / files.METRICS, event)
         for tracker in self._trackers:
             tracker(event)
+
+    @on_first_rank
+    def _record_samples(self, event: Sampled) -> None:
+        with self._writing():
+            metrics.append_samples(self._live / files.COMPLETIONS, event)
 
     @on_first_rank
     def _write(self, place: str, names: list[str], weights: Weights, options: Any) -> None:

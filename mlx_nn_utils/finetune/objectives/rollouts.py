@@ -1,0 +1,261 @@
+"""Sampling a group of completions for each prompt, rewarding them, and adding that up."""
+
+import datetime
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+from numpy.typing import NDArray
+
+from ..._mlx.limits import short_of_the_limit
+from ...lm.losses import NextTokenLoss
+from ...lm.sampling import Completion, Sampler, Seed
+from ..config import Config
+from ..data import Dataset, Indices, Rendered, Row, Source, Sources
+from ..data.prompts import PromptReader, Prompts
+from ..errors import Error
+from ..events import Working, emit
+from ..ranks import of_all_ranks, raising_together
+from ..rewards import Completed, Progress, Rewards, Scores
+from .base import Criterion, Key, Objective
+
+_EPSILON = 1e-4
+_MADE_UP = "The answer is 42."
+_MOST_SAMPLES = 8
+_SAMPLED_TOKENS, _LEAST_SAMPLED, _MOST_SAMPLED = 2048, 8, 32
+"""The tokens of all rows that are sampled side by side, and the bounds on those rows."""
+
+
+class Passes(NamedTuple):
+    """How the budget has divided the work.
+
+    Attributes:
+        sampled: The completions that are sampled side by side.
+        prefill: The tokens of a prompt that go through the model at once, before sampling.
+        scored: The completions that go forward and backward at once.
+        is_streamed: Whether those are whole rows, which the blocks take in slices.
+    """
+
+    sampled: int
+    prefill: int
+    scored: int = 1
+    is_streamed: bool = False
+
+
+class Group(NamedTuple):
+    """A prompt's ids, its completions, and by how much each has beaten the others."""
+
+    prompt: list[int]
+    completions: list[Completion]
+    advantages: NDArray[np.float64]
+
+
+class Tally:
+    """The sum and the count behind each mean, and the samples that came last."""
+
+    def __init__(self, sums: Any = (), samples: Sequence[dict[str, Any]] = ()) -> None:
+        self._sums: dict[str, tuple[float, float]] = dict(sums)
+        self.samples = list(samples)
+
+    def __add__(self, later: "Tally") -> "Tally":
+        both = Tally(self._sums, later.samples or self.samples)
+        for name, (total, count) in later._sums.items():
+            both.add(name, total, count)
+        return both
+
+    def add(self, name: str, total: Any, count: Any) -> None:
+        """Count ``count`` values, which add up to ``total``."""
+        before = self._sums.get(name, (0.0, 0.0))
+        self._sums[name] = before[0] + float(total), before[1] + float(count)
+
+    def add_each(self, name: str, values: Any) -> None:
+        """Count the values that are not NaN."""
+        self.add(name, np.nansum(values), np.count_nonzero(~np.isnan(values)))
+
+    def total(self, name: str) -> float:
+        """Give one sum."""
+        return self._sums[name][0]
+
+    def mean(self, name: str) -> float:
+        """Give one mean, which is NaN without values."""
+        total, count = self._sums[name]
+        return total / count if count else math.nan
+
+    def means(self) -> dict[str, float]:
+        """Give all."""
+        return {name: self.mean(name) for name in self._sums}
+
+    def of_all_ranks(self) -> "Tally":
+        """Add up each rank's, with the first one's samples."""
+        tallies = [Tally(*each) for each in of_all_ranks([self._sums, self.samples])]
+        return Tally(sum(tallies, Tally())._sums, tallies[0].samples)
+
+
+class Rollouts(Objective):
+    """An objective whose targets the model writes itself.
+
+    Attributes:
+        passes: Whoever fits the model into the budget sets it.
+        since_report: What the training batches have shown.
+    """
+
+    criterion = Criterion("reward", is_higher_better=True)
+    passes: Passes
+
+    def __init__(self, config: Config, sources: Sources, tokenizer: Any, date: datetime.date):
+        self._reader = PromptReader(tokenizer, date, config.max_seq_length)
+        self.prompts: dict[str, Prompts] = {}
+        self.since_report, self._progress = Tally(), Progress()
+        super().__init__(config, sources, tokenizer, date)
+
+    def encode(self, row: Row) -> Sequence[Rendered]:
+        return [self._reader.render(row)]
+
+    def try_out(self) -> None:
+        tokens = self.tokenizer.encode(_MADE_UP, add_special_tokens=False)
+        with raising_together():
+            for split, rows in self.prompts.items():
+                each = zip(rows.prompts, rows.columns, strict=True)
+                if made_up := [Completed(*row, _MADE_UP, tokens) for row in each]:
+                    self._rewards.try_out(split, made_up)
+
+    def sizes(self, *splits: str) -> tuple[int, int]:
+        """Give the tokens of the longest prompt, and the most that a completion may have."""
+        lengths = np.concatenate([self.sets[split].lengths for split in splits]) - 1
+        return int(lengths.max()), self._limit(int(lengths.min()))
+
+    def longest(self, *splits: str) -> int:
+        return min(sum(self.sizes(*splits)), self._config.max_seq_length)
+
+    def held_bytes(self, model: Any) -> int:
+        """Count the memory that it holds throughout a run."""
+        return 0
+
+    def describe_batches(self) -> str:
+        count, limit = self._config.num_generations, self._config.max_completion_length
+        return f"Each prompt gets {count} completions of up to {limit} tokens."
+
+    def report(self) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        tally, self.since_report = self.since_report, Tally()
+        return tally.means(), tally.samples
+
+    @short_of_the_limit()
+    def measure(self, model: Any, loss: NextTokenLoss, split: str) -> dict[str, float]:
+        """Give the means over completions that are drawn with the same random numbers each time."""
+        passes, tally = self.held_out(split), Tally()
+        for number, rows in enumerate(passes):
+            emit(Working(f"Sampling for the {split} rows", number, len(passes)))
+            tally += self.roll_out(model, loss, rows, Key(split, 0))[1]
+        if math.isnan(tally.mean("reward")):
+            raise Error(f"The reward functions gave None for all completions of the {split} rows.")
+        return tally.means()
+
+    def roll_out(
+        self, model: Any, loss: NextTokenLoss, rows: Indices, key: Key
+    ) -> tuple[list[Group], Tally]:
+        """Sample and reward this rank's rows. Give their groups, and the tally of all ranks."""
+        config, own = self._config, rows[self._world.rank() :: self._world.size()].tolist()
+        if key.split == "train":
+            updates = -(-self.iterations // config.grad_accumulation_steps)
+            self._progress = Progress(key.number, updates, key.number / self.updates_per_epoch)
+        groups, tally = list[Group](), Tally()
+        with raising_together():
+            sampled = self.sample(model, loss, own, key, config.num_generations, config.temperature)
+            if own:
+                groups = self._judged(key.split, own, sampled, tally)
+        return groups, tally.of_all_ranks()
+
+    def sample(
+        self, model: Any, loss: NextTokenLoss, rows: list[int], key: Key, count: int, heat: float
+    ) -> list[list[Completion]]:
+        """Give ``count`` completions for each row, at the temperature ``heat``."""
+        prompts, passes = [self.prompts[key.split].tokens(row) for row in rows], self.passes
+        at_once = min(passes.sampled, side_by_side(self.longest(key.split)))
+        stops, loss = self.tokenizer.eos_token_ids, replace(loss, temperature=heat)
+        sampler = Sampler(loss, make_prompt_cache, stops, at_once, passes.prefill)
+        seeds = [self._seeds(key, row, count) for row in rows]
+        sampled = sampler(model, prompts, seeds, [self._limit(len(each)) for each in prompts])
+        if not all(math.isfinite(sum(c.log_probs)) for group in sampled for c in group):
+            raise Error(
+                "The model's logits are not finite. The weights have diverged, or overflow in "
+                "float16. Train with a lower --learning-rate, or pass --dtype float32."
+            )
+        return sampled
+
+    def reward(
+        self, split: str, rows: list[int], sampled: list[list[Completion]]
+    ) -> tuple[list[Completed], Scores]:
+        """Give all completions as text, one row's after the other's, and their rewards."""
+        given, decode = self.prompts[split], self.tokenizer.decode
+        stops = self.tokenizer.eos_token_ids
+        completed = [
+            Completed(given.prompts[row], given.columns[row], text, each.tokens)
+            for row, group in zip(rows, sampled, strict=True)
+            for each in group
+            for text in [
+                decode([t for t in each.tokens if t not in stops], skip_special_tokens=True)
+            ]
+        ]
+        return completed, self._rewards(completed, self._progress)
+
+    @cached_property
+    def _rewards(self) -> Rewards:
+        """They are loaded only when they are needed, which for an export they are not."""
+        return Rewards(self._config)
+
+    def _judged(
+        self, split: str, rows: list[int], sampled: list[list[Completion]], tally: Tally
+    ) -> list[Group]:
+        completed, scores = self.reward(split, rows, sampled)
+        advantages = np.stack(list(map(_advantages, scores.totals.reshape(len(rows), -1))))
+        tally.add_each("reward", scores.totals)
+        for name, values in zip(self._rewards.names, scores.each.T, strict=True):
+            tally.add_each(f"reward_{name}", values)
+        tally.add_each("frac_reward_zero_std", ~advantages.any(1))
+        tally.add_each("completion_length", [len(each.tokens) for each in completed])
+        stops = self.tokenizer.eos_token_ids
+        tally.add_each("clipped_ratio", [each.tokens[-1] not in stops for each in completed])
+        for name, value in scores.metrics:
+            tally.add_each(f"logged_{name}", value)
+        size = advantages.shape[1]
+        first = int(advantages.any(1).argmax()) * size  # A group with a signal shows more.
+        for i in range(first, first + min(size, _MOST_SAMPLES)):
+            sample = {"prompt": completed[i].prompt, "completion": completed[i].text}
+            sample |= {"reward": scores.totals[i], "advantage": advantages.flat[i]}
+            sample["rewards"] = dict(zip(self._rewards.names, scores.each[i], strict=True))
+            extras = {name: x[i] for name, x in scores.extras.items() if len(x) == len(completed)}
+            text = json.dumps(extras | sample, default=str, skipkeys=True)
+            tally.samples.append(json.loads(text, parse_constant=lambda _: None))
+        prompts = map(self.prompts[split].tokens, rows)
+        return list(map(Group, prompts, sampled, advantages))
+
+    def _seeds(self, key: Key, row: int, count: int) -> list[Seed]:
+        entropy = self._config.seed, int(key.split == "train"), key.number, row
+        words = np.random.SeedSequence(entropy).generate_state(2 * count).tolist()
+        return list(zip(words[::2], words[1::2], strict=True))
+
+    def _limit(self, prompt: int) -> int:
+        return min(self._config.max_completion_length, self._config.max_seq_length - prompt)
+
+    def _read(self, split: str, sources: list[Source]) -> Dataset:
+        self.prompts[split] = self._reader.read(split, sources)
+        return self.prompts[split]
+
+
+def side_by_side(length: int) -> int:
+    """Give the most rows of this length that are sampled at once, however large the groups are."""
+    return min(max(_SAMPLED_TOKENS // length, _LEAST_SAMPLED), _MOST_SAMPLED)
+
+
+def _advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A completion without a reward has none. Sums that differ only by rounding are alike."""
+    known = rewards[~np.isnan(rewards)]
+    if not known.size or np.ptp(known) <= 1e-12 * np.abs(known).max():
+        return np.zeros(len(rewards))
+    scaled: NDArray[np.float64] = (rewards - known.mean()) / (known.std(ddof=1) + _EPSILON)
+    return np.nan_to_num(scaled)
