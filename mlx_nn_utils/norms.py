@@ -1,6 +1,7 @@
 """Sums over many large arrays, taken in parts so that their temporaries stay small."""
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 import mlx.core as mx
 
@@ -17,11 +18,15 @@ FINE = 32
 
 def in_parts(names: Iterable[str], sizes: dict[str, int], fineness: int = 1) -> list[list[str]]:
     """Cut ``names`` into runs that are small beside all of ``sizes``, yet worth an evaluation."""
-    listed = list(names)
+    listed = tuple(names)
     least = _LEAST_PART / fineness if ceiling.get() is None else 1
     entries = max(sum(sizes.values()) / PARTS, least)
-    buckets = fill_buckets(enumerate(sizes[name] for name in listed), entries)
-    return [[listed[i] for i in bucket] for bucket in buckets]
+    return list(map(list, _parts(listed, tuple(map(sizes.__getitem__, listed)), entries)))
+
+
+@lru_cache(maxsize=1024)  # Each step asks the same again.
+def _parts(names: tuple[str, ...], sizes: tuple[int, ...], entries: float) -> list[list[str]]:
+    return [[names[i] for i in bucket] for bucket in fill_buckets(enumerate(sizes), entries)]
 
 
 def in_fine_parts(sizes: dict[str, int]) -> list[list[str]]:

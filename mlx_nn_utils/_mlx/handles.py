@@ -22,6 +22,11 @@ def alias(array: mx.array) -> mx.array:
     return array.astype(array.dtype)
 
 
+def aliases(arrays: list[mx.array]) -> list[mx.array]:
+    """Make a second handle for each of many arrays."""
+    return [array.astype(array.dtype) for array in arrays]
+
+
 def overwrite(array: mx.array, value: mx.array) -> None:
     """Point ``array`` at the node of ``value``, which has the same shape and dtype."""
     # MLX frees an operation with several outputs only when a handle dies, not when one moves.

@@ -63,15 +63,16 @@ class Compiled(Eager):
         self._eager: deque[Hashable] = deque(maxlen=MAX_GRAPHS)
 
     def _run(self, outline: Any, state: Snapshot, structure: Hashable) -> Any:
-        key = structure, outline, shapes_of(state), str(mx.default_stream(mx.default_device()))
+        stream = str(mx.default_stream(mx.default_device()))
+        key = frozenset([(structure, outline, shapes_of(state), stream)])  # It is hashed only once.
         graph = self._graphs.get(key)
         if key in self._eager or state.unrepeatable:
             return super()._run(outline, state, structure)
         if graph is None:
             self._retraces.note_trace(state, self._leaves)
-            graph = _Graph()
+            graph = _Graph(key)
         else:
-            self._retraces.note_reuse()
+            self._retraces.reuses += 1
         try:
             result = graph.run(state, lambda inputs: self._trace(outline, state, inputs))
         except BaseException as error:
@@ -87,8 +88,8 @@ class Compiled(Eager):
                 "compile=False."
             ) from error
         if graph.effects.repeatable:
-            self._graphs[key] = graph
-            self._graphs.move_to_end(key)
+            self._graphs[graph.key] = graph  # That very key is found without comparing shapes.
+            self._graphs.move_to_end(graph.key)
             if len(self._graphs) > MAX_GRAPHS:
                 self._graphs.popitem(last=False)
         return result
@@ -110,7 +111,8 @@ class _Graph:
 
     effects: Effects
 
-    def __init__(self) -> None:
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
         # The compiled function outlives the call, so it must not hold the call's state.
         pending: list[Callable[[list[mx.array]], list[mx.array]]] = []
         self._pending = pending

@@ -18,20 +18,21 @@ _UNREPEATABLE = (
 
 
 class Retraces:
-    """Warns once when traces keep recurring."""
+    """Warns once when traces keep recurring.
+
+    Attributes:
+        reuses: The calls since the last trace that needed none.
+    """
 
     def __init__(self, advice: Advice) -> None:
         self._advice = advice
-        self._debt = 0.0
+        self._debt, self.reuses = 0.0, 0
         self._known: deque[int] = deque(maxlen=256)
         self._last: Facts | None = None
 
-    def note_reuse(self) -> None:
-        """Count a call that needed no trace."""
-        self._debt = max(self._debt + _REUSE, 0)
-
     def note_trace(self, state: Snapshot, arguments: list[Any]) -> None:
         """Count a trace of ``state``."""
+        self._debt, self.reuses = max(self._debt + _REUSE * self.reuses, 0), 0
         digest = hash(tuple(getattr(leaf, "shape", None) for leaf in arguments))
         self._debt += _SAME_SHAPES if digest in self._known else _NEW_SHAPES
         self._known.append(digest)

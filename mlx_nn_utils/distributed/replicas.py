@@ -60,6 +60,7 @@ class Replicas(Opaque):
 
     Attributes:
         are_several: Whether there are other ranks.
+        is_needed: Whether there is an averager or a sharded layer. If not, a step leaves this out.
         average_in_backward: Whether ``nn.fully_shard`` weighs and averages each micro-batch's
             gradients itself.
     """
@@ -77,6 +78,7 @@ class Replicas(Opaque):
             self.group = self._exact.group
             self.rank, self.size = self.group.rank(), self.group.size()
         self.are_several = self.size > 1
+        self.is_needed = bool(self._averager or self.sharded)
         self.average_in_backward = self.are_several and bool(self.sharded.wrappers)
 
     @contextmanager

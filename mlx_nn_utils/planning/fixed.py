@@ -1,7 +1,7 @@
 """The plan of a step without a budget: one policy for all blocks, or none."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -39,17 +39,10 @@ class FixedPlan(Opaque):
         """Give what applies the plan to a trace of this micro-batch."""
         return self._one_read if self._is_split and on_disk(self._model) else self._hooks
 
-    def holding(self, batch: Any) -> AbstractContextManager[None]:
-        """Hold one step to the plan."""
-        return nullcontext()
-
     def has_room_for_two(self, run: Callable[[], Any]) -> bool:
         """Call ``run``, and tell whether twice the memory that it took would fit."""
         run()
         return True
-
-    def note_peak(self) -> None:
-        """Take note of the peak before the update."""
 
 
 @contextmanager

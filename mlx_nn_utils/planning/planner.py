@@ -92,6 +92,7 @@ class Planner(FixedPlan):
 
     @contextmanager
     def holding(self, batch: Any) -> Iterator[None]:
+        """Hold one step to the budget."""
         eval_arrays(self._model.state, self._step.state(), snapshot_of_data(batch).arrays)
         mx.synchronize()
         self._resident, self._watched, self._peak = mx.get_active_memory(), [], 0
@@ -118,6 +119,7 @@ class Planner(FixedPlan):
         return 2 * (mx.get_peak_memory() - self._resident) < self.budget
 
     def note_peak(self) -> None:
+        """Take note of the peak so far."""
         if self._watched:
             self._peak = max(self._peak, mx.get_peak_memory() - self._resident)
 

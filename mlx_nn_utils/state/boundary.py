@@ -23,6 +23,9 @@ _TRUSTED_PACKAGES = frozenset(
 
 _marked: dict[int, Any] = {id(obj): obj for obj in (sys.modules, mx.random.state)}
 
+MARKED = _marked.keys()
+"""A live view of the ids that :func:`marked_ids` copies."""
+
 
 class Opaque:
     """Base of this library's own bookkeeping objects, which snapshots do not look into."""

@@ -1,6 +1,7 @@
 """Summaries of a snapshot, equal for states in which code behaves alike."""
 
 from collections.abc import Hashable
+from operator import attrgetter
 from typing import Any
 
 from .boundary import marked_ids
@@ -38,7 +39,7 @@ def structure_of(snapshot: Snapshot) -> Hashable:
 
 def shapes_of(snapshot: Snapshot) -> Hashable:
     """Summarise the arrays."""
-    return tuple([(array.shape, array.dtype) for array in snapshot.values])
+    return tuple(map(attrgetter("shape", "dtype"), snapshot.values))
 
 
 def _unopened(obj: Any, marked: set[int]) -> Hashable:

@@ -150,6 +150,8 @@ def _transformed_parts(fn: Any) -> list[Any]:
 
 
 DICT = TypeHandler(lambda obj: [*obj, *obj.values()], _write_dict)
+FUNCTION = TypeHandler(lambda fn: [fn.__code__, fn.__defaults__, fn.__kwdefaults__])
+"""No call changes these, but a notebook's reloading does."""
 CACHE = TypeHandler(
     lambda fn: [fn.cache_info().misses, *map(id, _cached(fn))],
     lambda fn, contents: None,

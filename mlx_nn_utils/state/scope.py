@@ -26,10 +26,10 @@ import mlx.core as mx
 from .boundary import is_dunder, is_trusted, names_used_by
 from .code import CONSTRUCTORS, EQUALITY, Key, Steps, Uses, attribute_names, uses_of
 from .entries import Entry, Names
-from .handlers import BY_TYPE, DICT, MISSING, SlotMember
+from .handlers import BY_TYPE, DICT, FUNCTION, MISSING, SlotMember
 from .layouts import Layout
 from .special import REFLECTORS, UNREPEATABLE
-from .walk import ATOMS, FIXED, FUNCTION, Walk
+from .walk import ATOMS, FIXED, Walk
 
 # A dataclass's repr and equality name all its fields. A repr is taken to change no result.
 _NOT_IMPLICIT = frozenset(

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._mlx.handles import alias, node_id, overwrite, random_key, set_random_key
+from .._mlx.handles import alias, aliases, node_id, overwrite, random_key, set_random_key
 from .boundary import Opaque
 from .entries import Entry
 from .handlers import SlotMember
@@ -40,7 +40,7 @@ class Snapshot(Opaque):
     ) -> None:
         self.places, self.arrays = places, arrays
         self.unrepeatable, self.met = unrepeatable, met
-        self.values = [alias(array) for array in arrays]
+        self.values = aliases(arrays)
         self._fill = fill
         self._views: list[Any] = []
         self._first_glance: list[int] = []
@@ -142,7 +142,7 @@ class Snapshot(Opaque):
     def rewound(self, values: Sequence[mx.array]) -> Iterator[None]:
         """Go back to the recorded state, with ``values`` for its arrays; then return to now."""
         later = self.changes()
-        later_values = [alias(array) for array in self.arrays]
+        later_values = aliases(self.arrays)
         later_key = alias(random_key())
         try:
             for entry, _ in later:

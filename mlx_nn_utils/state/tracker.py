@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from .._mlx.handles import random_key
-from .boundary import Opaque, marked_ids
+from .boundary import MARKED, Opaque, marked_ids
 from .entries import Entry
 from .fingerprint import structure_of
 from .snapshot import Snapshot, snapshot_of_call
@@ -48,7 +48,7 @@ class _Outline:
         self._unrepeatable, self._met = snapshot.unrepeatable, snapshot.met
         self._places = [entry.holding([]) for entry in snapshot.entries]
         self._objects = [entry.obj for entry in snapshot.entries]
-        self._copied = [p for p in self._places if p.handler.copied and not p.handler.generator]
+        self._copied = {i: place for i, place in enumerate(self._places) if place.handler.copied}
         # All contents are read into one list: first those with live views, which is far quicker.
         views = [_whole_views(entry) for entry in snapshot.entries]
         viewed = [i for i, own in enumerate(views) if own]
@@ -60,6 +60,7 @@ class _Outline:
             if entry.handler.write or entry.contents
         ]
         self._lengths = {i: len(snapshot.entries[i].contents) for i in viewed + self._read_singly}
+        self._marked = marked_ids()
         self._setting, held = self._read()
         self._is_array = [isinstance(x, mx.array) for x in held]
         self._is_other = [not is_array for is_array in self._is_array]
@@ -79,7 +80,7 @@ class _Outline:
     def filled(self) -> Snapshot | None:
         """Give the snapshot with the present arrays; None if more than they have changed."""
         setting, held = self._read()
-        if setting != self._setting:
+        if setting != self._setting or self._marked != MARKED:
             return None
         found = [random_key(), *self._lasting, *compress(held, self._is_array)]
         arrays = list(map(found.__getitem__, self._found_at))
@@ -91,7 +92,7 @@ class _Outline:
         )
         if not is_alike:
             return None
-        copies = {i: p.read() for i, p in enumerate(self._places) if p.handler.copied}
+        copies = {i: place.read() for i, place in self._copied.items()}
         fill = partial(self._entries, held, copies)
         return Snapshot(self._places, arrays, self._unrepeatable, self._met, fill)
 
@@ -100,10 +101,9 @@ class _Outline:
         contents = self._views + [self._places[i].read() for i in self._read_singly]
         setting = [
             len(sys.modules),
-            marked_ids(),
             list(map(type, self._objects)),
             list(map(len, contents)),
-            [place.read() for place in self._copied],
+            [place.read() for place in self._copied.values() if not place.handler.generator],
         ]
         return setting, list(chain.from_iterable(contents))
 

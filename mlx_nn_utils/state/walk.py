@@ -8,14 +8,12 @@ import mlx.core as mx
 
 from .boundary import marked_ids
 from .entries import Entry
-from .handlers import DICT, SlotMember, TypeHandler
+from .handlers import DICT, FUNCTION, SlotMember, TypeHandler
 from .layouts import Layout, layout_of
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 FIXED = TypeHandler()
 """For objects that hold nothing that can change."""
-FUNCTION = TypeHandler(lambda fn: [fn.__code__, fn.__defaults__, fn.__kwdefaults__])
-"""No call changes these, but a notebook's reloading does."""
 
 _LONG = 64
 """From this length on, it pays to ask whether a container holds only plain values."""

@@ -17,6 +17,7 @@ from ..precision import eval_arrays
 from ..rows import require_count
 from ..state.boundary import Opaque
 from .gradients.losses import ModelLoss
+from .gradients.ranks import AveragedSource
 from .gradients.source import GradientSource, added, divided, weighted
 from .gradients.splitting import check_split
 from .options import require_kinds
@@ -79,7 +80,8 @@ def make_eval_step(
     advice, replicas = Advice(_WHO), Replicas(model, averager, _WHO)
     loss = ModelLoss(model, loss_fn, _WHO)
     trace = (Compiled if compile else Eager)(loss.evaluate, advice)
-    return EvalStep(GradientSource(loss, trace, micro_batches, replicas, "evaluate"))
+    source = AveragedSource if replicas.is_needed else GradientSource
+    return EvalStep(source(loss, trace, micro_batches, replicas, "evaluate"))
 
 
 class EvalStep(Opaque):

@@ -54,6 +54,17 @@ class StepOptions(NamedTuple):
     shard_state: bool
     memory_budget: int | None
 
+    @property
+    def needs_plan(self) -> bool:
+        """Whether blocks may be recomputed, or run in another order than in a plain pass."""
+        is_given = self.remat_policy is not None or self.memory_budget is not None
+        return is_given or self.micro_batches > 1 or self.update_in_backward
+
+    def shared_by_ranks(self) -> list[tuple[str, str]]:
+        """Word those that all ranks must agree on."""
+        switches = [(name, str(bool(getattr(self, name)))) for name in SWITCHES]
+        return [*switches, ("max_grad_norm", str(self.max_grad_norm))]
+
     def fault(self, replicas: Replicas) -> str | None:
         """Say why the options cannot hold, if they cannot."""
         budget = self.memory_budget

@@ -1,6 +1,7 @@
 """One call that trains: on one process or many, compiled or not, whole or in micro-batches."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from os import PathLike
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -21,19 +22,23 @@ from ..planning.fixed import FixedPlan, check_policy
 from ..planning.plan import Plan
 from ..planning.planner import PlannedStep, Planner
 from ..policies import Policy, nothing_saveable
+from ..precision import never_evaluated
 from ..rows import require_count
 from ..state.boundary import Opaque
 from .checkpoints.runs import Checkpoints
 from .evaluation import EvalStep
 from .gradients.batches import Batch, split_batch
 from .gradients.losses import ModelLoss
-from .gradients.source import BatchResult, GradientSource
+from .gradients.ranks import AveragedSource
+from .gradients.source import GradientSource
 from .gradients.splitting import check_split
 from .options import SWITCHES, StepOptions, require_kinds
 from .overhead import overhead_of, state_bytes_of
 from .transaction import Transaction, interrupt_deferred
 from .update.chain import Chain, Optimize
 from .update.loop import UpdateLoop
+from .update.ranks import Agreement
+from .update.state import held_arrays
 
 _WHO = "[make_train_step]"
 _Step = TypeVar("_Step", "TrainStep", EvalStep)
@@ -146,24 +151,34 @@ class TrainStep(Opaque):
         if replicas.average_in_backward:
             self._loss.rank_factor = replicas.sharded.rank_factor
         self._planner = self._make_planner()
-        call = self._compiler(self._loss.differentiate)
-        trace = partial(_trace, call, self._planner, self._chain, options.update_in_backward)
-        self._source = GradientSource(self._loss, trace, options.micro_batches, replicas)
-        self._update = UpdateLoop(self._chain, replicas, advice)
+        self._budget = self._planner if isinstance(self._planner, Planner) else None
+        trace: Any = self._compiler(self._loss.differentiate)
+        if options.needs_plan:
+            trace = partial(_trace, trace, self._planner, self._chain, options.update_in_backward)
+        source = AveragedSource if replicas.is_needed else GradientSource
+        self._source = source(self._loss, trace, options.micro_batches, replicas)
+        self._ranks = None
+        if replicas.is_needed:
+            self._ranks = Agreement(self._chain, replicas, options.shared_by_ranks())
+        self._update = UpdateLoop(self._chain, self._ranks, advice)
         self._ties = Ties(model) if options.tied else None
         self._runs = Checkpoints(self._chain, loss_fn, replicas, self._ties)
         self._cache = BufferCache()
-        self._checks_ties, self._has_begun = checks_ties, False
+        self._checks_ties, self._has_begun, self._may_have_ties = checks_ties, False, True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepResult:
         batch = args, kwargs
-        files = watching_files(self._chain.model)
-        with interrupt_deferred(), within_working_set(), files, self._planner.holding(batch):
+        files = watching_files(self._chain.model) if never_evaluated else nullcontext()
+        budget = self._budget.holding(batch) if self._budget else nullcontext()
+        with interrupt_deferred(), within_working_set(), files, budget:
             self._begin()
-            result, norm, skipped = self._update.run(partial(self._differentiate, batch))
-            self._replicas.note_agreed(self._chain.optimizer.state)
+            result = None
+            while result is None:
+                result = self._attempt(batch)
+            if self._ranks:
+                self._ranks.end()
             self._cache.note_shapes(trees.leaves(batch))
-        return StepResult(result.loss, mx.array(result.weight), norm, result.metrics, skipped)
+        return result
 
     @property
     def plan(self) -> Plan | None:
@@ -172,12 +187,12 @@ class TrainStep(Opaque):
 
     def least_budget(self, /, *batch: Any, **named_batch: Any) -> int:
         """Measure the least ``memory_budget`` in which such a batch fits, and train nothing."""
-        if not isinstance(self._planner, Planner):
+        if not self._budget:
             raise ValueError(f"{_WHO} This step does not plan. Make it with a memory_budget.")
-        self._chain.begin(weights_are_new=False)
+        self._chain.begin(held_arrays(self._chain.model), weights_are_new=False)
         parts = split_batch((batch, named_batch), self._options.micro_batches, _WHO)
         with watching_files(self._chain.model):
-            return self._planner.least(max(parts, key=lambda part: part.rows).batch)
+            return self._budget.least(max(parts, key=lambda part: part.rows).batch)
 
     def state_bytes(self) -> int:
         """Count the optimizer's state and the master copies that the largest rank will hold."""
@@ -195,6 +210,7 @@ class TrainStep(Opaque):
             extra: Anything that JSON holds, such as the step's number.
         """
         with interrupt_deferred():
+            self._may_have_ties = True
             self._runs.save(folder, extra)
 
     def load(self, folder: str | PathLike[str]) -> Any:
@@ -206,15 +222,22 @@ class TrainStep(Opaque):
                 beside other frozen weights. Nothing changes.
         """
         with interrupt_deferred():
+            self._may_have_ties = True
             return self._runs.load(folder)
 
-    def _differentiate(self, batch: Batch, undo: Transaction) -> BatchResult:
-        if "split" in self._loss.checks.due:
-            count = self._options.micro_batches
-            check_split(self._loss, batch, count, self._replicas, self._planner)
-        result = self._source(batch, undo)
-        self._planner.note_peak()
-        return result
+    def _attempt(self, batch: Batch) -> StepResult | None:
+        """Train on a batch. Give None if it must run again, at a lower scale of the loss."""
+        with Transaction() as undo:
+            if "split" in self._loss.checks.due:
+                count = self._options.micro_batches
+                check_split(self._loss, batch, count, self._replicas, self._planner)
+            result = self._source(batch, undo)
+            if self._budget:
+                self._budget.note_peak()
+            if not (updated := self._update(result, undo)):
+                return None
+        norm, skipped = updated
+        return StepResult(result.loss, mx.array(result.weight), norm, result.metrics, skipped)
 
     def _make_planner(self) -> FixedPlan:
         options, model, advice = self._options, self._chain.model, self._advice
@@ -235,25 +258,28 @@ class TrainStep(Opaque):
         return FixedPlan(model, options.remat_policy, advice, options.micro_batches > 1)
 
     def _begin(self) -> None:
-        replicas, chain = self._replicas, self._chain
-        with replicas.sync("begin") as report:
-            if self._ties:
-                self._ties.retie()
-                if self._checks_ties and self._ties.has_any:
-                    refuse_copied_modules(chain.model, _WHO)
-            if self._checks_ties and not self._has_begun:
-                refuse_lost_ties(chain.model, _WHO)
-            self._has_begun = True
-            if not self._runs.changes.has_started:
-                self._runs.note_start()
-            report.number = replicas.has_new_weights(chain.optimizer.state)
-            report.facts = [(name, str(bool(getattr(self._options, name)))) for name in SWITCHES]
-            report.facts.append(("max_grad_norm", str(self._options.max_grad_norm)))
-            report.cure = "Pass the same options on every rank."
-        if report.total:
-            replicas.require_same_weights({} if chain.is_sharded else chain.optimizer.state)
-            chain.forget()
-        chain.begin(weights_are_new=bool(report.total))
+        arrays = held_arrays(self._chain.model)
+        check = partial(self._check_model, len(set(map(id, arrays))) < len(arrays))
+        if self._ranks:
+            self._chain.begin(arrays, weights_are_new=self._ranks.begin(check))
+        else:
+            check()
+            self._chain.begin(arrays, weights_are_new=False)
+
+    def _check_model(self, shares_arrays: bool) -> None:
+        """Mend the ties, and refuse doubtful ones."""
+        model = self._chain.model
+        if self._ties and (shares_arrays or self._may_have_ties):
+            self._may_have_ties = True
+            self._ties.retie()
+            self._may_have_ties = self._ties.has_any
+            if self._checks_ties and self._ties.has_any:
+                refuse_copied_modules(model, _WHO)
+        if self._checks_ties and not self._has_begun:
+            refuse_lost_ties(model, _WHO)
+        self._has_begun = True
+        if not self._runs.changes.has_started:
+            self._runs.note_start()
 
 
 def _trace(
@@ -271,8 +297,8 @@ def trust_loss(step: _Step) -> _Step:
 
 def planner_of(step: TrainStep) -> Planner:
     """Give the planner of a step that has a budget."""
-    assert isinstance(step._planner, Planner)
-    return step._planner
+    assert step._budget
+    return step._budget
 
 
 def _trace_to_measure(loss: ModelLoss, chain: Chain, batch: Batch, hooks: Any) -> Any:

@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
@@ -19,6 +22,7 @@ from support import (
     update_by_hand,
 )
 
+import mlx_nn_utils
 from mlx_nn_utils import make_train_step, policies
 from mlx_nn_utils.commands.measuring import least_memory
 
@@ -236,3 +240,20 @@ def test_a_compiled_update_writes_over_the_old_values(in_backward):
     step = make_train_step(model, loss, optim.Adam(1e-3), **options)
     step()
     assert least_memory(step) < 3 * 4  # The gradient and its squares, but no new weight or state.
+
+
+@pytest.mark.parametrize("optimizer", [optim.SGD, optim.Adam])
+def test_what_is_off_is_not_on_the_way_of_a_warm_step(optimizer):
+    step = make_train_step(nn.Linear(2, 1), lambda m, x: m(x).square().mean(), optimizer(0.1))
+    package, x, files = Path(mlx_nn_utils.__file__).parent, mx.ones((4, 2)), set()
+    for _ in range(3):
+        step(x)
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        step(x)
+    finally:
+        sys.setprofile(None)
+    ours = {file.relative_to(package) for file in files if file.is_relative_to(package)}
+    assert Path("training/step.py") in ours
+    assert not {file.parts[0] for file in ours} & {"distributed", "offloading", "planning"}
+    assert len(ours) <= 20, sorted(ours)

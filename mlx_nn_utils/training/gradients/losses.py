@@ -67,7 +67,9 @@ class ModelLoss:
     checks: LossChecks = field(default_factory=LossChecks)
     _one: mx.array = field(default_factory=lambda: mx.array(1.0))
 
-    def differentiate(self, batch: Batch, hooks: Hooks, twice: bool = False) -> Outcome:
+    def differentiate(
+        self, batch: Batch, hooks: Hooks = nullcontext, twice: bool = False
+    ) -> Outcome:
         """Trace one forward pass under a plan's ``hooks``, and one backward pass or two.
 
         Note [Two backward passes]

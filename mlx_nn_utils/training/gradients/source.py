@@ -1,4 +1,4 @@
-"""The weighted means of a batch over its micro-batches and ranks, a group of weights at a time.
+"""The weighted means of a batch over its micro-batches, a group of weights at a time.
 
 Note [Lockstep]
 Each micro-batch is traced whole, but is evaluated only as far as the first group of weights needs.
@@ -20,7 +20,6 @@ import mlx.nn as nn
 
 from ... import trees
 from ..._mlx.handles import random_key
-from ...distributed.buffers import Buffers
 from ...distributed.replicas import Replicas
 from ...modules.blocks import blocks_by_path
 from ...modules.ties import Weights
@@ -119,7 +118,7 @@ class Gradients:
 
 
 class BatchResult(NamedTuple):
-    """The evaluated loss and metrics of a batch on all ranks, and its backward passes."""
+    """The evaluated loss and metrics of a batch, and its backward passes."""
 
     loss: mx.array
     metrics: Any
@@ -145,26 +144,15 @@ class GradientSource(Opaque):
 
     def __call__(self, batch: Batch, undo: Transaction) -> BatchResult:
         """Evaluate the loss, the metrics and the first group. Modules' changes go into ``undo``."""
-        replicas, state = self.replicas, _ModuleState(self, undo)
-        with replicas.sync(self.phase) as report:
-            results, own, groups, passes = self._accumulate(batch, state)
-            written = state.buffers.written() if state.buffers else {}
-            if replicas.are_several:
-                replicas.announce(report, results, passes[0].means, written)
-            report.number = own
-        if replicas.are_several:
-            results = replicas.average_results(results, written, own)
-            groups = replicas.gathered(groups)[0] if self.loss.in_order else groups
-        for gradients in passes:
-            gradients.average(groups, replicas, own)
+        state = ModuleState(self, undo)
+        result = self._means(batch, state)
+        for gradients in result.passes:
             # Evaluated together with the norm, the backward pass would hold more activations.
-            gradients.evaluate(groups[0], [results, state.arrays()])
-        return BatchResult(results[0], results[1], report.total, groups, passes)
+            gradients.evaluate(result.groups[0], [result.loss, result.metrics, state.arrays()])
+        return result
 
-    def _accumulate(
-        self, batch: Batch, state: "_ModuleState"
-    ) -> tuple[list[Any], float, Groups, list[Gradients]]:
-        """Give this rank's means of the loss and the metrics, its weight, and its gradients."""
+    def _means(self, batch: Batch, state: "ModuleState") -> BatchResult:
+        """Give the means over the micro-batches, of which the last is not yet evaluated."""
         parts = split_batch(batch, self.micro_batches, self.loss.who)
         is_split = self.micro_batches > 1
         results: Any = None
@@ -175,7 +163,7 @@ class GradientSource(Opaque):
             while milestones:
                 reach(milestones.popleft())
             weights.append(self._weight(outcome, part))
-            counts.append(self.replicas.weight_of_gradients(weights[-1], len(parts)))
+            counts.append(self._weight_of_gradients(weights[-1], len(parts)))
             metrics = {} if outcome.metrics is None else outcome.metrics
             terms = _term([outcome.loss, metrics], weights[-1], is_split)
             if results is None:
@@ -192,10 +180,17 @@ class GradientSource(Opaque):
                     gradients.evaluate(groups[0], [results, state.arrays()], is_final=False)
         for gradients in passes if is_split else ():
             gradients.means = divided(gradients.means, sum(counts))
-        return divided(results, sum(weights)) if is_split else results, sum(weights), groups, passes
+        loss, metrics = divided(results, sum(weights)) if is_split else results
+        return BatchResult(loss, metrics, sum(weights), groups, passes)
 
-    def _outcomes(self, parts: list[MicroBatch], state: "_ModuleState") -> Iterator[Outcome]:
+    def _weight_of_gradients(self, weight: float, count: int) -> float:
+        return weight
+
+    def _outcomes(self, parts: list[MicroBatch], state: "ModuleState") -> Iterator[Outcome]:
         """Trace each micro-batch in its turn; or all at once, if they share reads from disk."""
+        if len(parts) == 1:
+            yield self._traced(parts[0], state)
+            return
         with sharing_reads() as reads:
             traced = deque([self._traced(parts[0], state)])
             traced += [self._traced(part, state) for part in parts[1:] if reads]
@@ -203,7 +198,7 @@ class GradientSource(Opaque):
         for part in parts:
             yield traced.popleft() if traced else self._traced(part, state)
 
-    def _traced(self, part: MicroBatch, state: "_ModuleState") -> Outcome:
+    def _traced(self, part: MicroBatch, state: "ModuleState") -> Outcome:
         outcome = self.trace(part.batch, before=state.note)
         if self.loss.in_order or watched.get():  # Until then, the loss holds on to the head.
             outcome.forward.append(outcome.loss)
@@ -249,13 +244,17 @@ class GradientSource(Opaque):
         return weight
 
 
-class _ModuleState:
-    """The modules that a loss reaches, inside its model or not."""
+class ModuleState:
+    """The modules that a loss reaches, inside its model or not.
+
+    Attributes:
+        watch: If set, it is shown them before the loss runs.
+    """
 
     def __init__(self, source: GradientSource, undo: Transaction) -> None:
         self._source, self._undo = source, undo
         self._modules: list[nn.Module] = []
-        self.buffers: Buffers | None = None
+        self.watch: Callable[[list[nn.Module]], None] | None = None
 
     def note(self, reads: Snapshot) -> None:
         """Protect and check them, before the first micro-batch."""
@@ -263,8 +262,8 @@ class _ModuleState:
             return
         source, self._modules = self._source, modules_among(reads.places)
         self._undo.protect(partial(reads.restore_within, self._modules))
-        if source.replicas.are_several:
-            self.buffers = Buffers(source.loss.model, self._modules)
+        if self.watch:
+            self.watch(self._modules)
         source.loss.checks.modules = self._modules
         if source.micro_batches > 1:
             refuse_batch_norms(source.loss, self._modules, source.phase == "step")

@@ -191,9 +191,9 @@ class Chain(Opaque):
         """Whether a stage must know the norm before any weight is updated."""
         return any(stage.needs_norm for stage in self.active)
 
-    def begin(self, weights_are_new: bool) -> None:
-        """Get ready for a batch, with the stages that the model's present dtypes call for."""
-        dtypes = {x.dtype for x in trees.leaves(self.model.parameters())}
+    def begin(self, weights: list[mx.array], weights_are_new: bool) -> None:
+        """Get ready for a batch, with the stages that the dtypes of all ``weights`` call for."""
+        dtypes = {x.dtype for x in weights}
         self.active = [s for s in self.stages if not s.dtypes or dtypes.intersection(s.dtypes)]
         self.scale.clear()
         for stage in self.active:

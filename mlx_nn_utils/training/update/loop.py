@@ -13,29 +13,27 @@ thrown away, and then made for good, in the old values' place. One that cannot f
 """
 
 import math
-import zlib
 from collections import deque
-from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from mlx.optimizers import Optimizer
 
 from ..._mlx.limits import ceiling, memory_limit
 from ...advice import Advice
-from ...distributed.replicas import Replicas
 from ...modules.ties import Weights
 from ...norms import SquaredNorm, columns, entries_to_widen, in_fine_parts, in_parts
-from ...offloading.files import require_unchanged_files
+from ...offloading.files import require_unchanged_files, watched
 from ...precision import eval_arrays, is_float
 from ...state.boundary import Opaque
 from ...state.snapshot import Snapshot
 from ..gradients.source import BatchResult
 from ..transaction import Transaction
 from .chain import Chain, Milestones
+from .ranks import Agreement
 from .skips import NO_WEIGHT, Skip, bad_update, not_finite, require_progress
-from .state import SHARED, ParamState, arrays_in, settings_of
+from .state import SHARED, ParamState, arrays_in
 
 _ALWAYS_ROOM = 32 * 2**20
 """Old and new values of up to this many bytes are simply held side by side."""
@@ -44,22 +42,17 @@ _ALWAYS_ROOM = 32 * 2**20
 class UpdateLoop(Opaque):
     """Takes a batch's gradients through a chain."""
 
-    def __init__(self, chain: Chain, replicas: Replicas, advice: Advice) -> None:
-        self._chain, self._replicas, self._advice = chain, replicas, advice
+    def __init__(self, chain: Chain, ranks: Agreement | None, advice: Advice) -> None:
+        self._chain, self._ranks, self._advice = chain, ranks, advice
         self._skips, self._has_trained = 0, False
 
-    def run(
-        self, differentiate: Callable[[Transaction], BatchResult]
-    ) -> tuple[BatchResult, mx.array, bool]:
-        """Train on a batch. Give its result, the norm, and whether nothing was updated."""
-        while True:
-            with Transaction() as undo:
-                result = differentiate(undo)
-                squares, norm = self._measure(result)
-                overflows = norm is not None and not math.isfinite(float(norm))
-                if not (overflows and math.isfinite(float(result.loss)) and self._retry()):
-                    return result, *self._update(result, squares, norm, undo)
-                del result, squares
+    def __call__(self, result: BatchResult, undo: Transaction) -> tuple[mx.array, bool] | None:
+        """Give the norm, and whether nothing was updated; or None to have the batch run again."""
+        squares, norm = self._measure(result)
+        overflows = norm is not None and not math.isfinite(float(norm))
+        if overflows and math.isfinite(float(result.loss)) and self._retry():
+            return None
+        return self._update(result, squares, norm, undo)
 
     def _retry(self) -> bool:
         return any(stage.retry() for stage in self._chain.active)
@@ -82,8 +75,12 @@ class UpdateLoop(Opaque):
         if not skip and not math.isfinite(float(result.loss if norm is None else norm)):
             skip = not_finite("the loss" if norm is None else "the gradient", result.loss)
         if not skip:
-            update = _Update(self._chain, self._replicas, result, undo)
-            update.build(math.nan if norm is None else float(norm))
+            update = _Update(self._chain, self._ranks, result, undo)
+            build = partial(update.build, math.nan if norm is None else float(norm))
+            if self._ranks:
+                self._ranks.build(build)
+            else:
+                build()
             skip, is_updated = update.settle(squares if norm is None else None)
             norm = self._norm(squares) if norm is None else norm
         if norm is None:
@@ -104,11 +101,7 @@ class UpdateLoop(Opaque):
 
     def _norm(self, squares: SquaredNorm) -> mx.array:
         """Evaluate the norm of all gradients in float32, with the same bits on every rank."""
-        sharded, names = self._replicas.sharded, set(squares.sizes)
-        split = sharded.names() & names
-        total = squares.of(names - split)
-        if split:
-            total += mx.distributed.all_sum(squares.of(split), group=sharded.group)
+        total = self._ranks.total(squares) if self._ranks else squares.of(squares.sizes)
         norm = mx.sqrt(total) / self._chain.scale[0] if self._chain.scale else mx.sqrt(total)
         mx.eval(norm)
         return norm
@@ -118,9 +111,9 @@ class _Update:
     """One update, from its building until its last group is evaluated."""
 
     def __init__(
-        self, chain: Chain, replicas: Replicas, result: BatchResult, undo: Transaction
+        self, chain: Chain, ranks: Agreement | None, result: BatchResult, undo: Transaction
     ) -> None:
-        self._chain, self._replicas, self._undo = chain, replicas, undo
+        self._chain, self._ranks, self._undo = chain, ranks, undo
         self._gradients, self._loss = result.passes[-1], result.loss
         self._groups, self._is_whole = deque(result.groups), len(result.groups) == 1
         self._old: dict[str, dict[str, Any]] = {}
@@ -128,29 +121,26 @@ class _Update:
         self._dry_run: Skip | None = None
         self._milestones: Milestones = {}
 
-    def build(self, norm: float) -> None:
+    def build(self, norm: float) -> Snapshot:
         """Put the unevaluated new values in place, and note the old ones if they may be needed."""
-        chain, replicas = self._chain, self._replicas
-        with replicas.same_random_numbers(), replicas.sync("update") as report:
-            chain.prepare(self._gradients.means, norm, self._undo)
-            before, built = chain.build(self._gradients.means, self._undo)
-            self._sizes, self._must_check = built.sizes | {SHARED: 0}, chain.may_fail(built)
-            self._milestones, self._keeps_old = built.milestones, chain.is_sharded
-            self._keeps_old |= self._must_check and (not self._is_whole or _has_room(built.nbytes))
-            if self._must_check or not self._is_whole:
-                self._new = chain.states()
-                with before.rewound(before.values):
-                    self._old = {n: own.values_now() for n, own in chain.states().items()}
-            if self._must_check and not self._keeps_old:  # See Note [Dry run].
-                new = {n: arrays_in(self._new[n].values_now()) for n in [*self._groups[0], SHARED]}
-                before.restore(generators=True)
-                self._dry_run, self._must_check = self._bad_update(new), False
-                self._milestones.clear()
-                self._milestones = chain.build(self._gradients.means, self._undo)[1].milestones
-                self._new = chain.states()
-            if replicas.are_several:
-                report.facts = _facts(chain.optimizer, before)
-                report.cure = "Set the optimizer up, seed it and change it alike on every rank."
+        chain = self._chain
+        chain.prepare(self._gradients.means, norm, self._undo)
+        before, built = chain.build(self._gradients.means, self._undo)
+        self._sizes, self._must_check = built.sizes | {SHARED: 0}, chain.may_fail(built)
+        self._milestones, self._keeps_old = built.milestones, chain.is_sharded
+        self._keeps_old |= self._must_check and (not self._is_whole or _has_room(built.nbytes))
+        if self._must_check or not self._is_whole:
+            self._new = chain.states()
+            with before.rewound(before.values):
+                self._old = {n: own.values_now() for n, own in chain.states().items()}
+        if self._must_check and not self._keeps_old:  # See Note [Dry run].
+            new = {n: arrays_in(self._new[n].values_now()) for n in [*self._groups[0], SHARED]}
+            before.restore(generators=True)
+            self._dry_run, self._must_check = self._bad_update(new), False
+            self._milestones.clear()
+            self._milestones = chain.build(self._gradients.means, self._undo)[1].milestones
+            self._new = chain.states()
+        return before
 
     def settle(self, squares: SquaredNorm | None) -> tuple[Skip | None, bool]:
         """Take the groups in turn. Give the gravest reason for a skip, and whether any was kept."""
@@ -172,19 +162,11 @@ class _Update:
             squares.add(self._gradients.take(group))
             if not math.isfinite(float(squares.of(group))):
                 skip = not_finite("a gradient", self._loss)
-        with self._replicas.sync("update") as report:
-            require_unchanged_files()
-            if self._keeps_old and not skip:
-                self._evaluate(group)
-                names = [*group, *[SHARED] * self._is_whole] if self._must_check else []
-                skip = self._bad_update({name: self._new[name].arrays() for name in names})
-            report.number = math.inf if skip and skip.is_fault else bool(skip)
-        if worst := max(self._replicas.sharded.gathered(report.total)):
+        judge = partial(self._judge, group, skip)
+        if skip := self._ranks.verdict(judge, self._loss) if self._ranks else judge():
             self._restore([] if self._is_whole else group)
             self._groups.popleft()
-            if worst < math.inf:
-                return not_finite("a gradient", self._loss)
-            return skip if skip and skip.is_fault else bad_update("a value on another rank")
+            return skip
         for stage in self._chain.active:
             stage.publish(group)
         self._groups.popleft()
@@ -194,6 +176,16 @@ class _Update:
         if not self._keeps_old:
             self._evaluate(group)
         return None
+
+    def _judge(self, group: list[str], skip: Skip | None) -> Skip | None:
+        """Give this rank's reason to leave a group out, if ``skip`` is none."""
+        if watched.get():
+            require_unchanged_files()
+        if skip or not self._keeps_old:
+            return skip
+        self._evaluate(group)
+        names = [*group, *[SHARED] * self._is_whole] if self._must_check else []
+        return self._bad_update({name: self._new[name].arrays() for name in names})
 
     def _close(self, has_skips: bool) -> None:
         """After a commit, give the groups that an error has cut off their old values back."""
@@ -234,7 +226,8 @@ class _Update:
         weights = arrays_in(model.trainable_parameters()) if lacks_slots else {}
         # Without a limit, the queue would allocate for much of a weight's update at once.
         with nullcontext() if self._is_whole else memory_limit(1):
-            self._widen(group)
+            if self._milestones:
+                self._widen(group)
             for part in parts[: -1 if self._is_whole else None]:
                 eval_arrays([self._new[n].arrays() if self._new else weights[n] for n in part])
         if self._is_whole:
@@ -264,13 +257,3 @@ def _has_room(size: int) -> bool:
     if (most := ceiling.get()) is not None:
         return mx.get_active_memory() + 3 * size <= most
     return size <= _ALWAYS_ROOM or mx.get_active_memory() + 2 * size <= mx.get_peak_memory()
-
-
-def _facts(optimizer: Optimizer, before: Snapshot) -> list[tuple[str, str]]:
-    """Word an optimizer's settings, and the generators of Python or NumPy that it draws from."""
-    changes = before.changes() if any(place.handler.generator for place in before.places) else []
-    drawn = [f"{zlib.crc32(now[0]):08x}" for entry, now in changes if entry.handler.generator]
-    return [("the optimizer's random generator", digest) for digest in drawn] + [
-        (f"{type(each).__name__}'s {name}", ", ".join(f"{number:.9g}" for number in numbers))
-        for each, name, numbers in settings_of(optimizer)
-    ]
