@@ -90,6 +90,7 @@ class _Reader:
         self.repeatable = True
         self._before, self._outputs = before, outputs
         self._positions = dict(before.positions)
+        self._known = {id(entry.obj) for entry in before.entries}
         self._seen: list[Any] = []
 
     def output(self, array: mx.array) -> int:
@@ -119,7 +120,7 @@ class _Reader:
 
     def keep(self, holders: list[Any]) -> None:
         """Keep ``holders`` themselves, and have the new arrays in them get real values."""
-        inside = Walk(holders, {id(entry.obj) for entry in self._before.entries})
+        inside = Walk(holders, self._known)
         if inside.entries:
             self.repeatable = False
         self.kept += [(array, self.output(array)) for array in inside.arrays]
