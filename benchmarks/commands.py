@@ -69,6 +69,11 @@ def unsloth(flags: Sequence[str]) -> Command:
     return Command("unsloth-zoo", ["benchmarks.unsloth_lora", *flags], report, is_optional=True)
 
 
+def every_trainer(flags: Sequence[str]) -> list[Command]:
+    """Give all four, for flags that they share."""
+    return [make(flags) for make in (ours, mlx_lm, mlx_lm_lora, unsloth)]
+
+
 class CommandError(RuntimeError):
     """A command did not run to its end. The message's first line says why."""
 
@@ -88,15 +93,16 @@ class Outcome:
     output: str
 
 
-def run_command(command: Command, is_first_run: bool = False) -> Outcome:
-    """Run a command to its end. A first run finds no compiled CPU kernels."""
+def run_command(command: Command, kernels: Path | None = None) -> Outcome:
+    """Run a command to its end. It keeps its compiled CPU kernels in ``kernels``, if given."""
     python = os.environ.get("PEERS_PYTHON") if command.is_optional else sys.executable
     if not python:
         raise CommandError("PEERS_PYTHON is not set")
     with tempfile.TemporaryDirectory() as folder:
         peak, environment = Path(folder, "peak"), os.environ | _ENVIRONMENT
-        if is_first_run:
-            environment["MLX_CPU_CACHE_DIR"] = folder
+        if kernels:
+            kernels.mkdir(parents=True, exist_ok=True)
+            environment["MLX_CPU_CACHE_DIR"] = str(kernels)
         cpu_before, began = _cpu_time_of_children(), time.perf_counter()
         with subprocess.Popen(
             [os.path.abspath(python), "-m", "benchmarks.launch", peak, *command.words],
@@ -161,16 +167,19 @@ class CommandRace:
 
 
 def race_commands(
-    title: str, commands: Sequence[Command], rounds: int, is_first_run: bool = False
+    title: str, commands: Sequence[Command], rounds: int, kernels: Path | None = None
 ) -> CommandRace:
-    """Run the commands in turns, ours first. To warm them up, race shorter ones before."""
+    """Run the commands in turns, ours first. To warm them up, race shorter ones before.
+
+    Given ``kernels``, each has a folder of its own in there, and so finds none of another's.
+    """
     result = CommandRace(title)
     for turn in range(rounds):
         for command in commands[:: -1 if turn % 2 else 1]:
             if command.name in result.left_out:
                 continue
             try:
-                outcome = run_command(command, is_first_run)
+                outcome = run_command(command, kernels and kernels / command.name)
             except CommandError as error:
                 if turn or not command.is_optional:
                     raise CommandError(f"{title}: {command.name} failed: {error}") from None

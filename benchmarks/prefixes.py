@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from mlx_lm import load
 
-from .commands import Command, mlx_lm, mlx_lm_lora, ours, race_commands, unsloth
+from .commands import every_trainer, race_commands
 from .language_models import save_smol_lm
 from .measure import Figure
 
@@ -33,19 +33,15 @@ def run(rounds: int) -> Iterator[Figure | str]:
             # This warms up too. It cuts off what only the peers take for targets: the newline after
             # the stop token, and in mlx-lm one token of padding.
             short = ["--iters", "1", "--max-seq-length", str(_SHARED + _PROMPT + _REPLY - 1)]
-            check = race_commands(title, _commands([*flags, "--data", one_batch, *short]), 1)
+            check = race_commands(title, every_trainer([*flags, "--data", one_batch, *short]), 1)
             check.require_same_first_loss()
-            commands = _commands([*flags, "--data", everything, "--iters", str(_ITERATIONS)])
+            commands = every_trainer([*flags, "--data", everything, "--iters", str(_ITERATIONS)])
             result = race_commands(title, [c for c in commands if c.name in check.outcomes], rounds)
             for peer in result.peers:
                 yield result.figure("step time", 0.4, peer)
             yield result.figure("time")
             yield result.figure("total peak")
             yield from check.notes()
-
-
-def _commands(flags: list[str]) -> list[Command]:
-    return [make(flags) for make in (ours, mlx_lm, mlx_lm_lora, unsloth)]
 
 
 def _chats(tokenizer: Any) -> list[list[dict[str, str]]]:

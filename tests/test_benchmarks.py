@@ -88,9 +88,10 @@ def test_commands_give_their_peak_before_any_reset_and_their_losses(trainer):
         result.require_same_first_loss()
 
 
-def test_each_first_run_has_a_folder_of_its_own_for_kernels(trainer):
-    outcomes = race_commands("Test", [trainer("ours", "1", "2")], 2, True).outcomes["ours"]
-    assert len({outcome.output.split()[-1] for outcome in outcomes} - {"None"}) == 2
+def test_each_command_has_a_folder_of_its_own_for_kernels(trainer, tmp_path):
+    result = race_commands("Test", [trainer(name, "1", "2") for name in "ab"], 1, tmp_path)
+    folders = [outcomes[0].output.splitlines()[-1] for outcomes in result.outcomes.values()]
+    assert folders == [str(tmp_path / "a"), str(tmp_path / "b")]
 
 
 def test_only_an_optional_peer_is_left_out_and_the_table_says_why(trainer, monkeypatch):
