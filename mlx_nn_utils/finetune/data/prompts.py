@@ -13,7 +13,7 @@ from .chat.omissions import check_omissions, check_roles
 from .chat.template import Template
 from .columns import MEDIA
 from .dataset import Dataset
-from .formats import columns_found
+from .formats import columns_found, mode_hint
 from .messages import Chat, chat_of, turns
 from .rows import BadRow, Row, is_blank, usual_name
 from .sources import Source, each_row
@@ -78,7 +78,7 @@ class PromptReader:
         if key not in row.values:
             raise BadRow(
                 f"--train-mode grpo needs a {key!r}. {columns_found(row)}. If the prompt has "
-                "another key, set prompt_feature in --config"
+                f"another key, set prompt_feature in --config{mode_hint(row)}"
             )
         for name, value in row.values.items():
             if usual_name(name) in MEDIA | {"chat_template_kwargs"} and not is_blank(value):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from reading import SKY, call, read, refusal, runs, shown
+from reading import DAY, SKY, call, read, refusal, runs, shared_tokenizer, shown
 from templates import chat
 
 from mlx_nn_utils.finetune.events import Noted, listening
@@ -135,3 +135,13 @@ def test_rows_of_one_label_are_warned_of(labels, count):
 def test_rows_of_another_mode_name_that_mode(row, right, wrong):
     for mode in wrong:
         assert f"--train-mode {right}" in refusal(row, train_mode=mode)
+
+
+def test_grpo_names_the_mode_of_rows_without_a_prompt():
+    from mlx_nn_utils.finetune import Config, Error
+    from mlx_nn_utils.finetune.data import source_of_rows
+    from mlx_nn_utils.finetune.data.prompts import PromptReader
+
+    source = source_of_rows("rows", [{"messages": SKY}], Config(train_mode="grpo"))
+    with pytest.raises(Error, match="use --train-mode sft"):
+        PromptReader(shared_tokenizer("SmolLM2"), DAY, 99).read("train", [source])
