@@ -10,6 +10,7 @@ import mlx.nn as nn
 import pytest
 from finetuning import losses_of_tests, metrics, ours, refusal, row, write, write_data
 from mlx.utils import tree_flatten
+from scripts import ROOT
 from support import assert_close
 
 from mlx_nn_utils.commands.cli import main
@@ -164,6 +165,12 @@ def test_an_untrained_stop_token_is_refused(head, kind, flags, capsys):
     line = refusal(capsys, *flags, "--fine-tune-type", kind)
     assert "'<|im_end|>'" in line
     assert "--train-embeddings" in line
+
+
+def test_orpo_also_refuses_an_untrained_stop_token(flags, capsys):
+    flags += with_weights(flags[1], reserving(2, EMBEDDING), tie_word_embeddings=True)
+    pairs = "--train-mode", "orpo", "--data", str(ROOT / "examples/pairs")
+    assert "--train-embeddings" in refusal(capsys, *flags, *pairs)
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])
