@@ -167,7 +167,7 @@ def _require_mask(given: Any, shape: tuple[int, ...], who: str) -> mx.array:
             f"{mask.shape}. A row's first token is no target: for a mask of tokens, pass "
             "mask[:, 1:]."
         )
-    return mx.stop_gradient(mask != 0)
+    return mx.stop_gradient(mask.astype(mx.bool_))
 
 
 def _require_tokens(given: Any, who: str) -> mx.array:
