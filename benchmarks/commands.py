@@ -71,7 +71,8 @@ def unsloth(flags: Sequence[str]) -> Command:
 
 def every_trainer(flags: Sequence[str]) -> list[Command]:
     """Give all four, for flags that they share."""
-    return [make(flags) for make in (ours, mlx_lm, mlx_lm_lora, unsloth)]
+    config = ["--config", str(Path(__file__).with_name("mlx_lm_lora.yaml"))]
+    return [ours(flags), mlx_lm(flags), mlx_lm_lora([*flags, *config]), unsloth(flags)]
 
 
 class CommandError(RuntimeError):
