@@ -37,7 +37,7 @@ def run(rounds: int, folder: Path) -> Iterator[Figure]:
             worst = max(peak, *result.samples[name]["memory"])
             what = f"{title}: the highest peak under {name}"
             yield Figure(what, "MiB", [worst], "the budget", [fraction * plain], 1)
-            yield result.figure("time", name, "plain", 1.05 if fraction > 1 else None)
+            yield result.figure("time", name, "plain", 1.03 if fraction > 1 else None)
     draw(races, folder / "budget.svg")
 
 

@@ -1,4 +1,4 @@
-"""The total peak of steps that train all weights, beside stock loops; and sharded state."""
+"""The total peak and time of steps that train all weights, beside stock loops; sharded state."""
 
 import gc
 import json
@@ -30,7 +30,9 @@ _OURS, _STOCK = "update_in_backward", ("stock", "stock, compiled")
 
 
 def run(rounds: int) -> Iterator[Figure]:
-    yield from _in_bfloat16(rounds)
+    yield from _bytes_a_weight()
+    yield from _times("bfloat16 products", _llama, 0)
+    yield from _times("float32 products", _llama_with_fast_products, rounds)
     yield from _in_float32("The blocks, 512 tokens", 512, False, 1 / 4, 1.1)
     yield from _in_float32("The blocks, 128 tokens", 128, False, 1 / 1.7)
     yield from _in_float32("All weights, 128 tokens", 128, True, 1)
@@ -40,24 +42,38 @@ def run(rounds: int) -> Iterator[Figure]:
         yield Figure(what, "MiB", [max(shares)], "an even shard", [sum(shares) / size], 1.2)
 
 
-def _in_bfloat16(rounds: int) -> Iterator[Figure]:
-    batch = mx.random.randint(0, 2048, (2, 17), key=mx.random.key(0)), mx.array([[1, 16]] * 2)
+def _bytes_a_weight() -> Iterator[Figure]:
+    """On 32 tokens, whose activations are as little beside the weights as in a large model."""
     count = sum(x.size for x in leaves(_llama().parameters()))
-    for title, clip, time in ("Llama, clipped", 1.0, 1.8), ("Llama, not clipped", None, 1.15):
-        makers = _stock_loops(partial(AdamW, 1e-4), batch, clip)
-        makers |= {o.__name__: partial(_ours, o(1e-4), batch, clip) for o in (AdamW8bit, AdamW)}
-        result = _race(title, _llama, makers, batch, rounds, 0.02)
-        for name, most in ("AdamW8bit", 6.0), ("AdamW", 7.0):
+    for title, clip in ("Llama, clipped", 1.0), ("Llama, not clipped", None):
+        result = _race_of_adams(title, _llama, 32, clip, 0)
+        for name, most in ("AdamW8bit", 5.9), ("AdamW", 6.8):
             total = _beside_the_best(result, "total peak", name)
             ours, peer = ([x * 2**20 / count for x in each] for each in (total.ours, total.peer))
             yield (total := replace(total, unit="bytes a weight", ours=ours, peer=peer))
-            if clip:
-                yield replace(total, peer_name="the target", peer=[most] * len(ours), at_most=1)
-            yield _beside_the_best(result, "time", name, time)
+            yield replace(total, peer_name="the target", peer=[most], at_most=1)
     optimizer = AdamW8bit(1e-4)
     optimizer.init(_llama().parameters())
     state = nbytes(optimizer.state) / count
     yield Figure("Llama: state of AdamW8bit", "bytes a weight", [state], "the target", [3.2], 1)
+
+
+def _times(products: str, load: Callable[[int], Any], rounds: int) -> Iterator[Figure]:
+    """On 512 tokens. The ratios hardly depend on the depth, so four blocks will do."""
+    for clipping, clip, most in ("clipped", 1.0, 1.8), ("not clipped", None, 1.15):
+        title = f"Llama, 512 tokens, {products}, {clipping}"
+        result = _race_of_adams(title, partial(load, 4), 512, clip, rounds)
+        for name in "AdamW8bit", "AdamW":
+            yield _beside_the_best(result, "time", name, most)
+
+
+def _race_of_adams(title: str, load: Any, tokens: int, clip: float | None, rounds: int) -> Race:
+    length = tokens // 2
+    rows = mx.random.randint(0, 2048, (2, length + 1), key=mx.random.key(0))
+    batch = rows, mx.array([[1, length]] * 2)
+    makers = _stock_loops(partial(AdamW, 1e-4), batch, clip)
+    makers |= {o.__name__: partial(_ours, o(1e-4), batch, clip) for o in (AdamW8bit, AdamW)}
+    return _race(title, load, makers, batch, rounds, 0.02)
 
 
 def _in_float32(
@@ -104,9 +120,20 @@ def _beside_the_best(result: Race, quantity: str, ours: str, most: float | None 
     return Figure(what, UNITS.get(quantity, "MiB"), mine, best, theirs, most)
 
 
-def _llama() -> Any:
-    model = random_llama(blocks=12, width=256, inner=768, vocabulary=2048)
+def _llama(blocks: int = 12) -> Any:
+    model = random_llama(blocks, width=256, inner=768, vocabulary=2048)
     model.set_dtype(mx.bfloat16)
+    mx.eval(model.parameters())
+    return model
+
+
+def _llama_with_fast_products(blocks: int) -> Any:
+    """Keep the matrices in bfloat16, but have float32 norms take the activations to float32.
+
+    A CPU multiplies bfloat16 over ten times more slowly, which would hide any cost of the update.
+    """
+    model = _llama(blocks)
+    model.update(tree_map(lambda x: x if x.ndim > 1 else x.astype(mx.float32), model.parameters()))
     mx.eval(model.parameters())
     return model
 

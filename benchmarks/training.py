@@ -23,7 +23,7 @@ def run(rounds: int) -> Iterator[Figure]:
 
     x = normal(1, 2, 128)
     result = race("Step on 2 tokens", {"by hand": _by_hand(x), "make_train_step": _ours(x)}, 100)
-    yield result.figure("time", "make_train_step", "by hand", 1.4)
+    yield result.figure("time", "make_train_step", "by hand", 1.25)
     steps = {"a bare trainer": _of_trainer(x, 0), "one with 30,000 records": _of_trainer(x, 30_000)}
     yield race("Step on 2 tokens", steps, 20).figure(
         "time", "one with 30,000 records", "a bare trainer", 1.5

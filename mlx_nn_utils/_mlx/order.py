@@ -9,7 +9,9 @@ or ``vmap``, and makes all its outputs need a gradient if one does.
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
@@ -30,6 +32,8 @@ _CPU_GAP = 2 * _SEARCH_WIDTH
 _PARTS = 16
 _MANY_GRADIENTS = 4
 _LARGE_OUTPUT_BYTES = 2**19
+
+_is_paced: ContextVar[bool] = ContextVar("is_paced", default=False)
 
 
 def after(array: mx.array, wait_for: mx.array) -> mx.array:
@@ -73,9 +77,19 @@ def sources_after(sources: Arrays, x: mx.array) -> Arrays:
     return mx.depends(sources, [*_idle(_CPU_GAP), memory_barrier([x])]) if sources else []
 
 
+@contextmanager
+def paced() -> Iterator[None]:
+    """Build what will be evaluated under a memory limit of 1, which keeps the CPU's queue short."""
+    token = _is_paced.set(True)
+    try:
+        yield
+    finally:
+        _is_paced.reset(token)
+
+
 def exclusive_barrier(arrays: Iterable[mx.array]) -> mx.array:
     """Make a barrier like :func:`memory_barrier`, whose work MLX interleaves with no other's."""
-    count = _CPU_QUEUE if mx.default_device() == mx.cpu else _SEARCH_WIDTH
+    count = _CPU_QUEUE if mx.default_device() == mx.cpu and not _is_paced.get() else _SEARCH_WIDTH
     return wait_for_rest([mx.array(0.0), *_idle(count), *map(stop_gradient, arrays)])[0]
 
 

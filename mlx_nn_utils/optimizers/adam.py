@@ -37,8 +37,9 @@ class Adam8bit(Adam):
         for g, weight, old in zip(cut(gradient), cut(parameter), state["pieces"], strict=True):
             new = together(_update(g, weight, old, settings))
             weights.append(new.pop("weight"))
-            pieces.append(old | new)
-        state["pieces"] = pieces
+            pieces.append(new)
+        for old, new in zip(state["pieces"], pieces, strict=True):
+            old.update(new)  # New containers would have a step search for its state again.
         return join(weights, parameter.shape)
 
     def _settings(self) -> Arrays:

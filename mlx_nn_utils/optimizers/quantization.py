@@ -27,7 +27,7 @@ def dither_at(step: mx.array) -> mx.array:
 def quantize_signed(x: mx.array, dither: mx.array) -> tuple[mx.array, mx.array]:
     """Give even levels in int8, and the scale of each group."""
     scale = mx.abs(x).max(-1, keepdims=True)
-    return mx.floor(x / mx.maximum(scale, _TINY) * 127 + dither).astype(mx.int8), scale
+    return _floor(x / mx.maximum(scale, _TINY) * 127 + dither).astype(mx.int8), scale
 
 
 def dequantize_signed(levels: mx.array, scale: mx.array) -> mx.array:
@@ -38,7 +38,7 @@ def dequantize_signed(levels: mx.array, scale: mx.array) -> mx.array:
 def quantize_positive(x: mx.array, dither: mx.array) -> tuple[mx.array, mx.array]:
     """Give levels of the fourth root in uint8, and the scale of each group. Only 0 becomes 0."""
     scale = x.max(-1, keepdims=True)
-    levels = mx.floor(mx.sqrt(mx.sqrt(x / mx.maximum(scale, _TINY))) * 255 + dither)
+    levels = (mx.sqrt(mx.sqrt(x / mx.maximum(scale, _TINY))) * 255 + dither).astype(mx.int32)
     return mx.maximum(levels, x > 0).astype(mx.uint8), scale
 
 
@@ -55,16 +55,22 @@ def split_carry(exact: mx.array, dtype: mx.Dtype, dither: mx.array) -> tuple[mx.
     """
     near = exact.astype(dtype).astype(mx.float32)
     gap = _gap(near, exact > near, dtype)
-    carry = mx.floor(mx.where(gap == 0, 0, (exact - near) / mx.abs(gap)) * 255 + dither)
-    is_past_half = mx.abs(carry) > 127
-    carry = mx.where(is_past_half, carry - 255 * mx.sign(carry), carry)
-    return mx.where(is_past_half, near + gap, near).astype(dtype), carry.astype(mx.int8)
+    carry = _floor(mx.where(gap == 0, 0, (exact - near) / mx.abs(gap)) * 255 + dither)
+    turn = (carry > 127).astype(mx.int32) - (carry < -127)
+    weight = mx.where(turn == 0, near, near + gap).astype(dtype)
+    return weight, (carry - 255 * turn).astype(mx.int8)
 
 
 def add_carry(weight: mx.array, carry: mx.array) -> mx.array:
     """Undo :func:`split_carry`, in float32."""
     near, share = weight.astype(mx.float32), carry.astype(mx.float32) / 255
     return near + mx.abs(share) * _gap(near, share > 0, weight.dtype)
+
+
+def _floor(x: mx.array) -> mx.array:
+    """Round down to int32. On a CPU, ``mx.floor`` branches on each sign, and is slow."""
+    whole = x.astype(mx.int32)
+    return whole - (x < whole.astype(mx.float32))
 
 
 def _gap(near: mx.array, upwards: mx.array, dtype: mx.Dtype) -> mx.array:

@@ -5,18 +5,19 @@ A value between two neighbours goes to each with a chance that makes the result 
 so updates that are far smaller than their gap still add up. The noise of an entry is the exclusive
 or of a key for its array and of one for its index along each axis. This is tabulation hashing: any
 three entries are independent, and a new seed gives new keys. No random number is drawn and no
-index is larger than an axis. All that has the size of the array is arithmetic that MLX fuses into
-one kernel, which a view of the bits would not be.
+index is larger than an axis. All that has the size of the array fuses into one kernel.
 """
 
 import zlib
 from collections.abc import Iterable
-from functools import partial, reduce
+from functools import reduce
 
 import mlx.core as mx
 
 _ULP = 0.7 * 2.0**-23
 """A float32 plus this share of itself rounds to the next float32."""
+
+_INFINITY, _NAN = 0x7F800000, 0x7FC00000
 
 
 class Rounder:
@@ -36,7 +37,7 @@ class Rounder:
         keys = [self._keys[i : i + 1].squeeze()]
         for axis, size in enumerate(x.shape):
             keys.append(self._table(0 if axis else first_row, size, x.ndim - 1 - axis))
-        return _ROUND[dtype](x, keys)
+        return (_to_bfloat16 if dtype == mx.bfloat16 else _to_float16)(x, keys)
 
     def _table(self, start: int, size: int, axes_after: int) -> mx.array:
         """Give the keys for some indices along an axis."""
@@ -56,19 +57,27 @@ def _hash(x: mx.array, seed: mx.array) -> mx.array:
     return x ^ (x >> 16)
 
 
-def _round(
-    dtype: mx.Dtype, steps: int, least_gap: float, x: mx.array, keys: list[mx.array]
-) -> mx.array:
-    """Round to a dtype whose values are ``steps`` float32 values apart, or else ``least_gap``."""
-    near = x.astype(dtype).astype(mx.float32)
-    gap = mx.abs((x + x * _ULP) - x) * steps
-    gap = mx.maximum(gap, least_gap) if least_gap else gap
+@mx.compile
+def _to_float16(x: mx.array, keys: list[mx.array]) -> mx.array:
+    """Leave the nearest value for the other neighbour, if the noise is below the way to it."""
+    near = x.astype(mx.float16).astype(mx.float32)
+    gap = mx.maximum(mx.abs((x + x * _ULP) - x) * 2**13, 2.0**-24)
     chance = reduce(mx.bitwise_xor, keys).astype(mx.float32) * 2.0**-32
     rest = x - near  # NaN for what is not finite, which then stays.
-    return mx.where(mx.abs(rest) > gap * chance, near + mx.sign(rest) * gap, near).astype(dtype)
+    moved = mx.where(mx.abs(rest) > gap * chance, near + mx.sign(rest) * gap, near)
+    return moved.astype(mx.float16)
 
 
-_ROUND = {
-    mx.bfloat16: mx.compile(partial(_round, mx.bfloat16, 2**16, 0)),
-    mx.float16: mx.compile(partial(_round, mx.float16, 2**13, 2.0**-24)),
-}
+@mx.compile
+def _to_bfloat16(x: mx.array, keys: list[mx.array]) -> mx.array:
+    """Do the same by adding noise to the low 16 bits and cutting them off, which is much faster.
+
+    The noise counts from the nearest value, so it is flipped where that lies towards 0.
+    """
+    bits = x.view(mx.uint32)
+    chance = mx.minimum(reduce(mx.bitwise_xor, keys), 2**31 - 1).astype(mx.float32)
+    noise = (chance * 2.0**-16).astype(mx.int32).astype(mx.uint32)
+    nearest_is_outer = ((bits & 0xFFFF) + ((bits >> 16) & 1) + 0x7FFF) >> 16
+    flip = (nearest_is_outer - 1) & 0xFFFF
+    safe = mx.where((bits & 0x7FFFFFFF) > _INFINITY, _NAN, bits)  # Some NaNs would overflow.
+    return ((safe + (noise ^ flip)) >> 16).astype(mx.uint16).view(mx.bfloat16)

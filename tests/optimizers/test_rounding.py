@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import as_numpy
 
-from mlx_nn_utils.optimizers.rounding import Rounder
+from mlx_nn_utils.optimizers.rounding import Rounder, _to_bfloat16
 
 halves = pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
 
@@ -57,6 +57,26 @@ def test_each_neighbour_has_its_chance(dtype, share):
 def test_a_fused_kernel_rounds_alike(dtype):
     check_exact_values(dtype)
     check_chances(dtype, 0.25)
+
+
+def test_bfloat16_leaves_the_nearest_value_when_the_noise_is_below_the_way_to_it():
+    """Saved runs go on with the same bits only as long as this holds."""
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=2**16) * 10.0 ** rng.uniform(-20, 20, 2**16)).astype(np.float32)
+    x[:256] = 1 + (2 * np.arange(256) + 1) / 256  # Many of these are ties.
+    near = as_numpy(mx.array(x).astype(mx.bfloat16)).astype(np.float64)
+    rest, gap = x - near, 2.0 ** (np.frexp(x)[1] - 8)
+    noise = rng.integers(0, 2**32, x.size)
+    noise[::2] = (abs(rest) / gap * 2**32 - rng.integers(-99, 99, x.size)).clip(0)[::2]
+    moves = abs(rest) > gap * noise.astype(np.float32) / 2**32
+    result = _to_bfloat16(mx.array(x), [mx.array(noise.astype(np.uint32))])
+    assert (as_numpy(result) == near + moves * np.sign(rest) * gap).all()
+
+
+@halves
+def test_every_kind_of_nan_stays_one(dtype):
+    bits = mx.array([0x7F800001, 0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF], mx.uint32)
+    assert mx.isnan(rounded(mx.tile(bits, 64).view(mx.float32), dtype)).all()
 
 
 def test_what_overflows_becomes_infinite():

@@ -21,6 +21,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..._mlx.limits import ceiling, memory_limit
+from ..._mlx.order import paced
 from ...advice import Advice
 from ...modules.ties import Weights
 from ...norms import SquaredNorm, columns, entries_to_widen, in_fine_parts, in_parts
@@ -125,14 +126,18 @@ class _Update:
         """Put the unevaluated new values in place, and note the old ones if they may be needed."""
         chain = self._chain
         chain.prepare(self._gradients.means, norm, self._undo)
-        before, built = chain.build(self._gradients.means, self._undo)
+        if not self._is_whole:
+            self._old = self._values()
+        with nullcontext() if self._is_whole else paced():
+            before, built = chain.build(self._gradients.means, self._undo)
         self._sizes, self._must_check = built.sizes | {SHARED: 0}, chain.may_fail(built)
         self._milestones, self._keeps_old = built.milestones, chain.is_sharded
         self._keeps_old |= self._must_check and (not self._is_whole or _has_room(built.nbytes))
         if self._must_check or not self._is_whole:
             self._new = chain.states()
+        if self._must_check and self._is_whole:
             with before.rewound(before.values):
-                self._old = {n: own.values_now() for n, own in chain.states().items()}
+                self._old = self._values()
         if self._must_check and not self._keeps_old:  # See Note [Dry run].
             new = {n: arrays_in(self._new[n].values_now()) for n in [*self._groups[0], SHARED]}
             before.restore(generators=True)
@@ -176,6 +181,9 @@ class _Update:
         if not self._keeps_old:
             self._evaluate(group)
         return None
+
+    def _values(self) -> dict[str, dict[str, Any]]:
+        return {name: own.values_now() for name, own in self._chain.states().items()}
 
     def _judge(self, group: list[str], skip: Skip | None) -> Skip | None:
         """Give this rank's reason to leave a group out, if ``skip`` is none."""
@@ -229,7 +237,7 @@ class _Update:
             if self._milestones:
                 self._widen(group)
             for part in parts[: -1 if self._is_whole else None]:
-                eval_arrays([self._new[n].arrays() if self._new else weights[n] for n in part])
+                eval_arrays([self._new[n].contents() if self._new else weights[n] for n in part])
         if self._is_whole:
             eval_arrays(model.state, self._chain.state())
 

@@ -48,6 +48,10 @@ class ParamState(dict[str, Slot]):
             else:
                 del slot.owner[slot.key]
 
+    def contents(self) -> list[Any]:
+        """Give what the places hold."""
+        return [slot.get() for slot in self.values()]
+
     def arrays(self) -> Weights:
         """Give the arrays, by label and path."""
         return arrays_in({label: slot.get() for label, slot in self.items()})
@@ -84,11 +88,15 @@ def weight_of(path: str, weights: Container[str]) -> str:
     The state repeats the tree of the weights, though perhaps below some keys of its own.
     """
     keys = path.split(".")
-    for end in range(1, len(keys) + 1):
-        for start in range(end):
-            if (name := ".".join(keys[start:end])) in weights:
-                return name
-    return SHARED
+    starts = (".".join(keys[:end]) for end in range(1, len(keys) + 1))
+    return next(filter(None, (_weight_at(start, weights) for start in starts)), SHARED)
+
+
+def _weight_at(path: str, weights: Container[str]) -> str:
+    """Give the weight whose name ends ``path``, or else ``SHARED``."""
+    while path and path not in weights:
+        path = path.partition(".")[2]
+    return path
 
 
 def state_slots(
@@ -96,7 +104,7 @@ def state_slots(
 ) -> Iterator[tuple[str, str, Slot]]:
     """Give the weight, the path and the place of each weight's state, and of each shared value."""
     for key, child in trees.children(node):
-        name = weight_of(inner := trees.join(path, key), weights)
+        name = _weight_at(inner := trees.join(path, key), weights)
         if name == SHARED and trees.is_branch(child):
             yield from state_slots(child, weights, inner)
         elif not isinstance(node, tuple) or name != SHARED:
