@@ -7,6 +7,13 @@ import mlx.core as mx
 from . import trees
 
 
+class Common:
+    """Base of what a batch may hold beside its rows.
+
+    Its arrays are never split, and choose no plan. A ``shape`` of its own does.
+    """
+
+
 def count_rows(tree: Any, who: str) -> int:
     """Give the length that the arrays of ``tree`` share along their first axis.
 

@@ -66,11 +66,15 @@ KINDS = {
 }
 
 
+def config_of(kind, **changes):
+    family, settings = KINDS[kind]
+    return {"model_type": family, **_COMMON, **settings, **changes}
+
+
 def tiny(kind="tied", **changes):
     pytest.importorskip("mlx_lm")
-    family, settings = KINDS[kind]
+    family, config = KINDS[kind][0], config_of(kind, **changes)
     module = importlib.import_module(f"mlx_lm.models.{family}")
-    config = {"model_type": family, **_COMMON, **settings, **changes}
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(config))
     if family == "gemma4_text":  # Its scores are not scaled, and would magnify rounding.

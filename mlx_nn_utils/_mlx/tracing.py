@@ -22,7 +22,7 @@ from .handles import address_of, is_tracing_error, random_key
 _IS_TRACER = "_ZNK3mlx4core5array9is_tracerEv"
 """``mlx::core::array::is_tracer() const``"""
 
-_SMALL_GRAPH = 30
+_TINY_GRAPH, _SMALL_GRAPH = 30, 200
 
 
 @cache
@@ -66,9 +66,14 @@ def awaits_a_read(array: mx.array) -> bool:
     return '"Load"' in _graph_of(array)
 
 
+def has_small_graph(array: mx.array, operations: int = _SMALL_GRAPH) -> bool:
+    """Tell whether at most so many operations compute ``array``."""
+    return _graph_of(array).count("label") <= operations
+
+
 def is_abstract(array: mx.array) -> bool:
     """Guess whether ``array`` is being compiled or mapped over, if that is cheap to find out."""
-    if not is_traced(array) or _graph_of(array).count("label") > _SMALL_GRAPH:
+    if not is_traced(array) or not has_small_graph(array, _TINY_GRAPH):
         return False
     try:
         mx.eval(array)

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._mlx.handles import is_tracing_error
+from .._mlx.handles import is_tracing_error, set_random_key
 from ..advice import Advice
 from ..offloading.weights import NeedsEager, is_compiling
 from ..precision import float64_safe
@@ -17,6 +17,7 @@ from ..state.fingerprint import shapes_of
 from ..state.handlers import CACHE
 from ..state.snapshot import Snapshot, snapshot_of_call
 from ..state.tracker import Tracker
+from .guards import Count, NeedsBound, bounds
 from .retraces import Retraces
 
 MAX_GRAPHS = 64
@@ -62,19 +63,20 @@ class Compiled(Eager):
         self._retraces = Retraces(advice)
         self._eager: deque[Hashable] = deque(maxlen=MAX_GRAPHS)
 
-    def _run(self, outline: Any, state: Snapshot, structure: Hashable) -> Any:
+    def _run(self, outline: Any, state: Snapshot, structure: Hashable, *told: int) -> Any:
         stream = str(mx.default_stream(mx.default_device()))
-        key = frozenset([(structure, outline, shapes_of(state), stream)])  # It is hashed only once.
+        key = frozenset([(structure, outline, shapes_of(state), stream, told)])  # Hashed only once.
         graph = self._graphs.get(key)
         if key in self._eager or state.unrepeatable:
             return super()._run(outline, state, structure)
         if graph is None:
-            self._retraces.note_trace(state, self._leaves)
+            if not told:
+                self._retraces.note_trace(state, self._leaves)
             graph = _Graph(key)
         else:
             self._retraces.reuses += 1
         try:
-            result = graph.run(state, lambda inputs: self._trace(outline, state, inputs))
+            result = graph.run(state, lambda inputs: self._trace(outline, state, inputs, told))
         except BaseException as error:
             _abandon(state)
             if isinstance(error, NeedsEager):
@@ -92,16 +94,26 @@ class Compiled(Eager):
             self._graphs.move_to_end(graph.key)
             if len(self._graphs) > MAX_GRAPHS:
                 self._graphs.popitem(last=False)
+        if isinstance(result, Count):  # See Note [Guards].
+            return self._run(outline, state, structure, *told, result.bound())
         return result
 
     def _trace(
-        self, outline: Any, state: Snapshot, placeholders: list[mx.array]
+        self, outline: Any, state: Snapshot, placeholders: list[mx.array], told: tuple[int, ...]
     ) -> tuple[Effects, list[mx.array]]:
         outputs: list[mx.array] = []
         is_compiling.set(True)  # The trace has a context of its own.
         _substitute(state, placeholders)
+        set_random_key(placeholders[0])
+        bounds.set(iter(told))
         before = snapshot_of_call(self._leaves, self._fn)
-        effects = Effects(before, super()._run(outline, state, None), outputs)
+        try:
+            effects = Effects(before, super()._run(outline, state, None), outputs)
+        except NeedsBound as stop:
+            has_drawn = any(entry.handler.generator for entry, _ in before.changes())
+            before.restore(generators=True)
+            effects = Effects(before, stop.args[0], outputs)
+            effects.repeatable &= not has_drawn
         state.restore()
         return effects, outputs
 

@@ -98,6 +98,7 @@ def prepare(config: Config, rows: Sources) -> Job:
         config = fitting_its_start(config)
     date = saved.date if saved else today()
     objective = _tokenized(config, rows, date, saved)
+    objective.batches_by_prefix = not saved or saved.batches_by_prefix
     objective.try_out()
     if not objective.held_out("valid"):
         if config.keep_best or config.patience:

@@ -4,13 +4,14 @@ It knows mlx-lm's conventions but no family of models, and does not import mlx-l
 """
 
 from .adapters import without_adapters
-from .groups import make_group_log_probs
 from .head import split_head
 from .losses import make_log_probs, make_loss
+from .prefixes.groups import make_group_log_probs, make_group_loss
 from .streaming import stream_inplace
 
 __all__ = [
     "make_group_log_probs",
+    "make_group_loss",
     "make_log_probs",
     "make_loss",
     "split_head",

@@ -26,6 +26,8 @@ _LOGITS_COPIES, _HIDDEN_COPIES, _SLICED_COPIES, _HEAD_SUMS = 3.5, 3, 6, 2
 """What the head holds of a chunk's logits and of the hidden state; what a streamed block holds of
 its input; and the float32 sums of a trained head's gradient."""
 
+_PREFIX_COPIES = 1
+
 
 class _Block(NamedTuple):
     """What one block takes at one shape."""
@@ -69,23 +71,36 @@ class Estimate:
         return divided_size(default_chunk_size(self.vocabulary), chunking[1]), slices
 
     def costs(
-        self, chunking: Chunking, reads: dict[str, int] | None = None, head_read: int = 0
+        self, chunking: Chunking, reads: dict[str, int], head_read: int = 0, shared: int = 0
     ) -> Costs:
-        """Give the costs, if the blocks, by path, and the head must first read so many bytes."""
-        blocks = [self._cost(b, chunking[0], (reads or {}).get(b.path, 0)) for b in self._blocks]
+        """Give the costs, if the blocks, by path, and the head must first read so many bytes.
+
+        The rows have ``shared`` positions in common.
+        """
+        blocks = [self._cost(b, chunking[0], reads.get(b.path, 0), shared) for b in self._blocks]
         hidden, chunk = self._blocks[-1].input, min(self.sizes(chunking)[0], self._tokens)
         head = int(_LOGITS_COPIES * 4 * chunk * self.vocabulary) + _HIDDEN_COPIES * hidden
         sums = _HEAD_SUMS * self._outer
         return Costs(blocks, max(head + head_read, sums), sums, self._outer)
 
-    def _cost(self, block: _Block, slices: int, read: int) -> BlockCost:
-        (held, peak), kept = block.memory, block.input * block.has_gradient
+    def frozen_bytes(self, tokens: int) -> int:
+        """Count the results and the caches of the blocks without a gradient, for one row."""
+        inputs = sum(block.input for block in self._blocks if not block.has_gradient)
+        return 2 * inputs * tokens // self._tokens
+
+    def _cost(self, block: _Block, slices: int, read: int, shared: int) -> BlockCost:
+        spared = shared / self._length - shared / self._tokens
+        # Each row still has a copy of the prefix's keys and values.
+        copies = int(_PREFIX_COPIES * spared * block.input)
+        kept, (held, peak) = int(block.input * (1 - spared)) * block.has_gradient, block.memory
+        held, part = int(held * (1 - spared)) + copies, 1 - spared
         options = {KEEP: Option((held + read) * block.has_gradient, 0)}
         options |= {RECOMPUTE: Option(kept, 1)} if kept else {}
         if slices:
-            part = min(divided_size(block.slice_size, slices) / self._length, 1)
-            peak = int((peak - block.gradients) * part) + 2 * block.gradients
-            peak, options = peak + _SLICED_COPIES * kept, {STREAM: Option(kept, 0)}
+            part = min(divided_size(block.slice_size, slices) / self._length, part)
+            options = {STREAM: Option(kept, 0)}
+        peak = int((peak - block.gradients) * part) + block.gradients + 2 * copies
+        peak += (block.gradients + _SLICED_COPIES * kept) * bool(slices)
         work = peak + read + 2 * block.input
         return BlockCost(block.path, options, work, block.gradients, bool(kept))
 

@@ -1,6 +1,7 @@
 """The next-token loss and log-probabilities, with the head computed in chunks."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .._mlx.handles import is_tracing_error
 from ..chunking.chunked import chunked_loss, chunked_map
 from ..precision import widen
 from ..rows import require_count
 from .head import Cut, find_cut
+from .last_mlp import LastMlp, find_last_mlp
+from .targets import max_targets_of, positions_of
 
 _CPU_LOGITS, _GPU_LOGITS = 2**21, 2**25
 """The logits of a chunk. A GPU needs more rows to be busy."""
@@ -50,7 +52,8 @@ def chunked_head(model: nn.Module, chunk_size: int | None, who: str) -> "NextTok
     if chunk_size is not None:
         require_count(chunk_size, f"{who} chunk_size")
     cut = find_cut(model, who)
-    return NextTokenLoss(cut, chunk_size or default_chunk_size(cut.vocabulary))
+    size = chunk_size or default_chunk_size(cut.vocabulary)
+    return NextTokenLoss(cut, size, find_last_mlp(model, cut))
 
 
 def default_chunk_size(vocabulary: int) -> int:
@@ -65,6 +68,7 @@ class NextTokenLoss:
 
     cut: Cut
     chunk_size: int
+    last_mlp: LastMlp | None = None
     temperature: float = 1.0
 
     def __call__(
@@ -85,29 +89,59 @@ class NextTokenLoss:
         """Give the loss, knowing that no more than ``max_targets`` targets count."""
         who = self.cut.who
         batch = _require_tokens(batch, who)
-        mask = _require_mask(mask, batch[:, 1:].shape, who)
-        mask = (mask if lengths is None else mask & _between(batch, lengths, who)).flatten()
-        rows = [self._hidden(model, batch, inputs).flatten(0, 1), batch[:, 1:].flatten(), mask]
-        if (chosen := _chosen(mask, max_targets)) is not None:
+        mask = require_mask(mask, batch[:, 1:].shape, who)
+        mask = mask if lengths is None else mask & _between(batch, lengths, who)
+        return self.weighted(model, batch, mask, max_targets, inputs)
+
+    def weighted(
+        self,
+        model: nn.Module,
+        tokens: mx.array,
+        weights: mx.array,
+        max_targets: int | None,
+        inputs: dict[str, Any] | None = None,
+    ) -> tuple[mx.array, mx.array]:
+        """Give the loss and its count, if each target counts so many times."""
+        mask = weights.astype(mx.bool_)
+        max_targets = max_targets_of(mask) if max_targets is None else max_targets
+        hidden = self._hidden(model, tokens, mask, max_targets, inputs or {})
+        rows = [hidden.flatten(0, 1), tokens[:, 1:].flatten(), weights.flatten()]
+        if (chosen := positions_of(mask, max_targets)) is not None:
             rows = [array[chosen] for array in rows]
         with self.cut.for_chunks(model, rows[0]):
-            summed = partial(_summed, self, model)
-            total = chunked_loss(summed, *rows, chunk_size=self.chunk_size)
-        return total / mx.maximum(count := mask.sum(), 1), count
+            total = chunked_loss(partial(_summed, self, model), *rows, chunk_size=self.chunk_size)
+        return total / mx.maximum(count := weights.sum(), 1), count
 
     def log_probs(self, model: nn.Module, tokens: Any, mask: Any = None) -> mx.array:
         """Give the log-probability of each next token."""
         tokens = _require_tokens(tokens, self.cut.who)
-        return self.of_hidden(model, self._hidden(model, tokens, {}), tokens[:, 1:], mask)
+        return self.of_last(model, tokens, tokens.shape[1] - 1, mask)
+
+    def of_last(self, model: nn.Module, rows: mx.array, count: int, mask: Any) -> mx.array:
+        """Give the log-probabilities of the last ``count`` tokens of rows, in any batch axes."""
+        tokens, targets = rows.flatten(0, -2), rows[..., -count:]
+        if mask is None:
+            needed, most = mx.ones(targets.shape, mx.bool_), targets.size
+        else:
+            needed = require_mask(mask, targets.shape, self.cut.who)
+            most = max_targets_of(needed)
+        padding = [(0, 0), (tokens.shape[1] - 1 - count, 0)]
+        hidden = self._hidden(model, tokens, mx.pad(needed.flatten(0, -2), padding), most, {})
+        return self.of_hidden(model, hidden[:, -count:], targets, mask, most)
 
     def of_hidden(
-        self, model: nn.Module, hidden: mx.array, targets: mx.array, mask: Any
+        self,
+        model: nn.Module,
+        hidden: mx.array,
+        targets: mx.array,
+        mask: Any,
+        max_targets: int | None = None,
     ) -> mx.array:
         """Give the log-probability of each target, from the hidden state before it."""
         rows, chosen = [hidden.flatten(0, -2), targets.flatten()], None
         if mask is not None:
-            mask = _require_mask(mask, targets.shape, self.cut.who)
-            chosen = _chosen(mask.flatten(), None)
+            mask = require_mask(mask, targets.shape, self.cut.who)
+            chosen = positions_of(mask, max_targets or max_targets_of(mask))
         rows = rows if chosen is None else [array[chosen] for array in rows]
         with self.cut.for_chunks(model, rows[0]):
             losses = chunked_map(partial(_nll, self, model), *rows, chunk_size=self.chunk_size)
@@ -116,11 +150,15 @@ class NextTokenLoss:
         found: mx.array = -losses.reshape(targets.shape)
         return found if mask is None else mx.where(mask, found, 0)
 
-    def _hidden(self, model: nn.Module, tokens: mx.array, inputs: dict[str, Any]) -> mx.array:
+    def _hidden(
+        self, model: nn.Module, tokens: mx.array, mask: mx.array, most: int, inputs: dict[str, Any]
+    ) -> mx.array:
+        """Give the hidden state before each next token. It is right where ``mask`` is true."""
         shape, embeddings = tokens[:, :-1].shape, inputs.get("input_embeddings")
         if embeddings is not None and embeddings.shape[:2] == tokens.shape:
             inputs["input_embeddings"] = embeddings[:, :-1]
-        hidden = self.cut.trunk(model, tokens[:, :-1], **inputs)
+        with self.last_mlp.only_for(model, mask, most) if self.last_mlp else nullcontext():
+            hidden = self.cut.trunk(model, tokens[:, :-1], **inputs)
         if hidden.shape[:2] != shape:
             raise ValueError(
                 f"{self.cut.who} With {', '.join(inputs)}, the model gave {hidden.shape[:2]} "
@@ -136,27 +174,13 @@ def _nll(loss: NextTokenLoss, model: nn.Module, hidden: mx.array, targets: mx.ar
 
 
 def _summed(
-    loss: NextTokenLoss, model: nn.Module, hidden: mx.array, targets: mx.array, mask: mx.array
+    loss: NextTokenLoss, model: nn.Module, hidden: mx.array, targets: mx.array, weights: mx.array
 ) -> mx.array:
-    return mx.where(mask, _nll(loss, model, hidden, targets), 0).sum()
+    losses = _nll(loss, model, hidden, targets)
+    return mx.where(weights, losses if weights.dtype == mx.bool_ else losses * weights, 0).sum()
 
 
-def _chosen(mask: mx.array, max_targets: int | None) -> mx.array | None:
-    """Give fewer positions among which are all of the mask's, if that is known to be possible."""
-    try:
-        max_targets = int(mask.sum()) if max_targets is None else max_targets
-    except ValueError as error:
-        if not is_tracing_error(error):
-            raise
-        return None
-    return (
-        mx.argsort(1 - mask.astype(mx.int32))[: max(max_targets, 1)]
-        if max_targets < mask.size
-        else None
-    )
-
-
-def _require_mask(given: Any, shape: tuple[int, ...], who: str) -> mx.array:
+def require_mask(given: Any, shape: tuple[int, ...], who: str) -> mx.array:
     """Give a boolean mask of the targets' ``shape``. None stands for all."""
     if given is None:
         return mx.ones(shape, mx.bool_)

@@ -58,6 +58,17 @@ def probing(model: nn.Module, unread: Sequence[nn.Module] = ()) -> Iterator[None
         before.restore()
 
 
+def has_dropout(module: nn.Module) -> bool:
+    """Tell whether a call of ``module`` would drop anything."""
+    dropouts = (each for each in module.modules() if isinstance(each, _DROPOUTS))
+    return any(each.training and getattr(each, "_p_1", 0) != 1 for each in dropouts)
+
+
+def made_up(leaf: Any) -> Any:
+    """Replace what earlier blocks would have computed."""
+    return mx.random.normal(leaf.shape) if is_float(leaf) and leaf.ndim > 2 else leaf
+
+
 def _is_blank(weight: mx.array) -> bool:
     is_matrix = is_float(weight) and weight.ndim > 1 and weight.dtype != mx.float64
     if not (is_matrix and weight.size):

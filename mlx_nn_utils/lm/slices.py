@@ -37,7 +37,7 @@ from .caches import is_recurrent, parts_of
 Arguments = dict[str, Any]
 
 PACKED = "_packed_by"
-"""The keyword under which a packed call brings its hook. See Note [Shared prompts]."""
+"""The keyword under which a packed call brings its hook. See Note [Shared prefixes]."""
 
 _LEAST_SLICE = 2
 """Many blocks take a single token for generation, and leave the path that has a gradient."""

@@ -18,7 +18,7 @@ from ..offloading.hooks import with_weights
 from ..precision import is_float
 from ..rows import require_count
 from .caches import SliceCache, for_slices, is_recurrent, parts_of
-from .probing import blocks_of, differ, probing, require_model, some_tokens
+from .probing import blocks_of, differ, made_up, probing, require_model, some_tokens
 from .slices import Arguments, StreamHook
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -196,7 +196,7 @@ def _differ(whole: Any, sliced: Any, arguments: Arguments, gradient: bool) -> bo
     """Compare the results, and the gradients of the hidden state."""
     name, like = next(iter(arguments.items()))
     x, seed = mx.random.normal((2, *like.shape))
-    others = trees.map_leaves(_made_up, {k: v for k, v in arguments.items() if "mask" not in k})
+    others = trees.map_leaves(made_up, {k: v for k, v in arguments.items() if "mask" not in k})
 
     def results(fn: Any, inputs: list[mx.array]) -> list[mx.array]:
         result = fn(**arguments | others | {name: inputs[0]})
@@ -211,11 +211,6 @@ def _differ(whole: Any, sliced: Any, arguments: Arguments, gradient: bool) -> bo
         return False
     slopes = [pull_back(partial(results, fn), [x], [0], {0: seed})[0] for fn in (sliced, whole)]
     return differ(slopes[0], slopes[1], seed)
-
-
-def _made_up(leaf: Any) -> Any:
-    """Replace what earlier blocks would have computed."""
-    return mx.random.normal(leaf.shape) if is_float(leaf) and leaf.ndim > 2 else leaf
 
 
 def _settings(block: nn.Module, word: str) -> set[int]:

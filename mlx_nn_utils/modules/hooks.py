@@ -28,10 +28,12 @@ class Level(IntEnum):
 
     READ = 2
     LOOKUP = 5
+    SELECT = 6
     UNPACK = 7
     RECOMPUTE = 10
     KEEP = 20
     WATCH = 30
+    TARGETS = 40
 
 
 class _Hooked:

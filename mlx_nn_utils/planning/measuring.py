@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,9 @@ from .strategies import KEEP, MATMULS, RECOMPUTE, STREAM, Hooks, intercepting
 
 Trace = Callable[[Hooks], tuple[mx.array, list[Weights]]]
 """Gives the unevaluated loss of one micro-batch, and the gradients of each backward pass."""
+
+is_measuring = ContextVar("is_measuring", default=False)
+"""A plan serves all batches of one shape, so a loss must not save memory by this one's values."""
 
 _MOST_RUNS, _PATIENCE = 3, 0.3
 """A peak is the median of so many runs, or of those that start within so many seconds."""
@@ -55,7 +59,7 @@ class Profiler(Opaque):
     def costs(self, trace: Trace) -> Costs:
         """Measure."""
         recorder = Recorder()
-        with _unchanged(trace):
+        with _trial(trace):
             trace(lambda _: intercepting(self._model, recorder.record))
         kinds: dict[Hashable, BlockCost] = {}
         blocks = []
@@ -63,7 +67,7 @@ class Profiler(Opaque):
             if (kind := call.kind()) not in kinds:
                 kinds[kind] = self._block(call)
             blocks.append(kinds[kind]._replace(name=call.it.name, follows=recorder.follows(i)))
-        with _unchanged(trace):
+        with _trial(trace):
             return Costs(blocks, *self._rest(trace, [call.it.block for call in recorder.calls]))
 
     def _rest(self, trace: Trace, blocks: list[nn.Module]) -> tuple[int, int, int]:
@@ -149,11 +153,12 @@ def _option(kept: int, seconds: float) -> Option:
 
 
 @contextmanager
-def _unchanged(*roots: Any) -> Iterator[None]:
-    before = snapshot_of_call(*roots)
+def _trial(*roots: Any) -> Iterator[None]:
+    before, token = snapshot_of_call(*roots), is_measuring.set(True)
     try:
         yield
     finally:
+        is_measuring.reset(token)
         before.restore(generators=True)
 
 

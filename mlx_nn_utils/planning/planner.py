@@ -17,6 +17,7 @@ from ..advice import Advice
 from ..modules.ties import Weights
 from ..offloading.weights import on_disk
 from ..precision import eval_arrays
+from ..rows import Common
 from ..state.snapshot import snapshot_of_data
 from .choosing import least_budget
 from .costs import Costs, Overhead
@@ -158,7 +159,8 @@ class Planner(FixedPlan):
         if setting != self._setting:
             self._setting, self._measured, self._plans, self._settled = setting, {}, {}, set()
         foreign = [x for x in trees.leaves(batch) if not isinstance(x, mx.array)]
-        arrays = [*snapshot_of_data(batch).arrays[1:], *foreign]
+        data = [x for x in trees.leaves(batch) if not isinstance(x, Common)]
+        arrays = [*snapshot_of_data(data).arrays[1:], *foreign]
         shapes = tuple(tuple(x.shape) for x in arrays if hasattr(x, "shape"))
         if len(set(map(str, each := self._step.gathered(shapes)))) > 1:
             raise ValueError(

@@ -12,6 +12,8 @@ from mlx.utils import tree_map
 from mlx_nn_utils import checkpoint_inplace, lm, make_eval_step, make_train_step, policies
 from mlx_nn_utils.commands.measuring import measure
 from mlx_nn_utils.lm import slices
+from mlx_nn_utils.lm.prefixes.frozen import remembered
+from mlx_nn_utils.lm.prefixes.sharing import Sharing
 
 
 def batch_of(p=13, c=9, group=3, rows=2):
@@ -137,7 +139,7 @@ def test_a_model_that_cannot_share_takes_whole_rows_and_says_so(place):
         model.layers[1].mlp = Peeking(model.layers[1].mlp)
     else:
         model.model.embed_tokens = Peeking(model.model.embed_tokens)
-    with pytest.warns(UserWarning, match=r"again for each completion: block \d gives another"):
+    with pytest.warns(UserWarning, match=r"again for each row: block \d gives another"):
         check(model)
 
 
@@ -215,3 +217,56 @@ def test_without_adapters_in_and_around_a_compiled_step(saving):
 def test_a_model_without_adapters_is_not_its_own_reference():
     with pytest.raises(ValueError, match="no LoRA or DoRA"), lm.without_adapters(tiny()):
         pass
+
+
+def plain_loss(model, prompts, completions, mask):
+    rows = mx.concatenate([mx.repeat(prompts[:, None], completions.shape[1], 1), completions], 2)
+    rows, mask = rows.flatten(0, 1), mask.flatten(0, 1)
+    losses = nn.losses.cross_entropy(model(rows[:, :-1]), rows[:, 1:])[:, -mask.shape[1] :]
+    return (losses * mask).sum() / mask.sum(), mask.sum()
+
+
+@pytest.mark.parametrize(
+    ("kind", "saving", "width"),
+    [("windowed", "checkpointed", 21), ("shared keys", "streamed", 21), ("tied", "plain", 9)],
+)
+def test_the_loss_of_a_group_counts_a_shared_target_for_each_row(kind, saving, width):
+    model, (prompts, completions, _) = tiny(kind), batch_of()
+    batch = prompts, completions, mx.random.bernoulli(0.4, (2, 3, width))
+    truth = loss_and_gradients(model, plain_loss, *batch)
+    SAVINGS[saving](model)
+    loss = lm.make_group_loss(model, chunk_size=16)
+    assert_agree(loss_and_gradients(model, loss, *batch), truth)
+    assert loss(model, *batch)[1] == batch[2].sum()
+    everything = mx.ones((2, 3, 21), mx.bool_)
+    assert_agree(loss(model, prompts, completions)[0], plain_loss(model, *batch[:2], everything)[0])
+    with pytest.raises(ValueError, match="one entry for each target"):
+        loss(model, prompts, completions, everything[..., 1:])
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 4, 2), (3, 1, 2), (4, 2, 3)])
+def test_the_loss_of_the_shortest_groups(sizes):
+    model, (prompts, completions, _) = tiny(), batch_of(*sizes)
+    mask = mx.ones((2, sizes[2], sizes[0] + sizes[1] - 1), mx.bool_)
+    truth = plain_loss(model, prompts, completions, mask)[0]
+    assert_agree(lm.make_group_loss(model)(model, prompts, completions)[0], truth)
+
+
+def test_only_blocks_that_are_frozen_and_draw_nothing_are_remembered():
+    model, tokens = with_lora(tiny(num_hidden_layers=4)), batch_of()[0][0]
+    hooks = Sharing.of(model, pytest.fail).hooks
+
+    def count(room=2**30):
+        return len(remembered(model, hooks, tokens, room).known)
+
+    assert count() == 0
+    for block in model.layers[:3]:
+        block.freeze()
+    assert count() == 3
+    assert count(remembered(model, hooks, tokens, 2**30).nbytes - 1) == 2
+    model.layers[1].mlp.up_proj.dropout = nn.Dropout(0.5)
+    key = mx.random.state[0].tolist()
+    assert count() == 1
+    assert mx.random.state[0].tolist() == key
+    model.model.embed_tokens.unfreeze()
+    assert count() == 0

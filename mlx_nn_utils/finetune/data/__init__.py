@@ -3,10 +3,11 @@
 It knows the tokenizer, and neither the model nor the loss.
 """
 
-from .batching import Batcher, with_fewest_widths
+from .batching import Batcher, PrefixBatcher, with_fewest_widths
 from .dataset import Dataset, Indices
 from .encoding import Encoder
 from .labelled import LabelledDataset
+from .prefixes import Prefixes
 from .rows import BadRow, NoReplies, Row, WouldDrop
 from .sources import (
     SPLITS,
@@ -30,6 +31,8 @@ __all__ = [
     "Indices",
     "LabelledDataset",
     "NoReplies",
+    "PrefixBatcher",
+    "Prefixes",
     "Rendered",
     "Row",
     "Source",

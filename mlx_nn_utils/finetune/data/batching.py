@@ -1,14 +1,17 @@
-"""Grouping rows of like length at random, in few widths."""
+"""Grouping rows of like length, and of one prefix, at random, in few widths."""
 
 import numpy as np
 
 from .dataset import Indices
+from .prefixes import Prefixes
 
 _RATIOS = (2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.15, 1.1)
 """How far apart two widths may be, from the fewest shapes on."""
 
-_LITTLE = 0.12
-"""The padding that is not worth further widths."""
+_LITTLE, _LITTLE_FOR_SEVERAL = 0.12, 0.2
+"""The padding that is not worth further widths; and that if each comes with several prefixes."""
+
+_SAMPLED_BATCHES = 1000
 
 
 class Batcher:
@@ -31,7 +34,7 @@ class Batcher:
             if size < min(unclassed - shorter, shorter):
                 floors.insert(0, widths[0])
                 unclassed = shorter
-        self.widths, self._classes = np.array(widths), np.searchsorted(floors, lengths)
+        self.widths, self._floors = np.array(widths), floors
         order = self._order(np.random.RandomState(0))
         starts = np.arange(0, len(order), size)
         longest = np.maximum.reduceat(lengths[order], starts)
@@ -52,12 +55,55 @@ class Batcher:
         """Give the width that these rows are padded to."""
         return int(self.widths[np.searchsorted(self.widths, self._lengths[rows].max())])
 
+    def classes(self, lengths: Indices) -> Indices:
+        """Give the class of rows of these lengths."""
+        return np.searchsorted(self._floors, lengths)
+
     def _order(self, random: np.random.RandomState) -> Indices:
         order = random.permutation(len(self._lengths))
-        return order[np.argsort(self._classes[order], kind="stable")]
+        return order[np.argsort(self.classes(self._lengths[order]), kind="stable")]
 
 
-def with_fewest_widths(lengths: Indices, size: int) -> Batcher:
+def with_fewest_widths(lengths: Indices, size: int, little: float = _LITTLE) -> Batcher:
     """Give the batcher with the fewest widths that wastes little."""
     batchers = [Batcher(lengths, size, ratio) for ratio in _RATIOS]
-    return min(batchers, key=lambda batcher: max(batcher.padding, _LITTLE))
+    return min(batchers, key=lambda batcher: max(batcher.padding, little))
+
+
+class PrefixBatcher(Batcher):
+    """Keeps the rows of one prefix together, and pads them by what comes after it.
+
+    Each epoch leaves other rows of a group over. Those join the rows that have no prefix. The
+    batches of all groups come in a random order.
+    """
+
+    def __init__(self, lengths: Indices, size: int, prefixes: Prefixes) -> None:
+        self._lengths, self._size, self._prefixes = lengths, size, prefixes
+        self._whole, shared = with_fewest_widths(lengths, size), prefixes.shared
+        # A row bears its part of the prefix, so a little padding matters less than it seems.
+        self._part = int(shared[shared > 0].mean()) // size
+        self._costs = lengths - shared + self._part
+        little = _LITTLE if np.count_nonzero(prefixes.lengths) == 1 else _LITTLE_FOR_SEVERAL
+        self._own = with_fewest_widths(self._costs[shared > 0], size, little)
+        batches = self.epoch(0, 0)[:_SAMPLED_BATCHES]
+        widths = [self.width(rows) for rows in batches]
+        positions = sum(width * len(rows) for width, rows in zip(widths, batches, strict=True))
+        self.widths = np.unique(widths)
+        self.padding = float(1 - lengths[np.concatenate(batches)].sum() / positions)
+
+    def width(self, rows: Indices) -> int:
+        shared = self._prefixes.of_batch(rows)
+        widths = np.minimum(self._own.widths + shared - self._part, self._whole.widths[-1])
+        wide_enough = widths[widths >= self._lengths[rows].max()]
+        return int(wide_enough[0]) if shared and len(wide_enough) else self._whole.width(rows)
+
+    def _order(self, random: np.random.RandomState) -> Indices:
+        order = random.permutation(len(self._lengths))
+        order = order[np.argsort(self._prefixes.groups[order], kind="stable")]
+        groups = self._prefixes.groups[order]
+        places, sizes = np.arange(len(order)) - np.searchsorted(groups, groups), np.bincount(groups)
+        is_left = (groups == 0) | (places < sizes[groups] % self._size)
+        whole, own = self._whole.classes(self._lengths), self._own.classes(self._costs)
+        left, grouped = order[is_left], order[~is_left]
+        grouped = grouped[np.lexsort((own[grouped], groups[~is_left]))]
+        return np.concatenate([grouped, left[np.argsort(whole[left], kind="stable")]])

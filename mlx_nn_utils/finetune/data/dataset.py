@@ -4,6 +4,7 @@ import zlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ Indices = NDArray[np.int64]
 
 _BATCH = 50_000
 """The characters that are tokenized at once."""
+_WINDOW = 32
+"""The tokens of each row that are compared at once."""
 _TAIL = 3
 """A template may write a line break or two after the token that stops a row."""
 _ALIKE = "are left out, since their two sides are the same up to --max-seq-length"
@@ -79,7 +82,7 @@ class Dataset:
         self._bounds, self.given, self.counts = np.array(bounds), np.array(given), np.array(counts)
         self.kept, self.cut = np.frombuffer(kept, np.bool_), np.frombuffer(cut, np.bool_)
         self.is_good = np.ones(len(cut), np.bool_)
-        self.lengths = np.diff(self._bounds).reshape(-1, self.sequences).max(1)
+        self.lengths: Indices = np.diff(self._bounds).reshape(-1, self.sequences).max(1)
         self.checksum = zlib.crc32(bounds, zlib.crc32(masks, zlib.crc32(tokens)))
         self.last_tokens = self._last_tokens(list(stops))
 
@@ -148,6 +151,27 @@ class Dataset:
         """Give the tokens and the mask of one sequence."""
         start, end = self._bounds[row * self.sequences + side :][:2]
         return self._tokens[start:end], self._masks[start:end]
+
+    def window(self, rows: Indices, start: int, end: int) -> Any:
+        """Give some tokens of these rows, with their sequences side by side. All must have them."""
+        firsts = self._bounds[:-1].reshape(-1, self.sequences)[rows]
+        windows = np.lib.stride_tricks.sliding_window_view(self._tokens, end - start)
+        return windows[firsts + start].reshape(len(rows), -1)
+
+    def common_length(self, rows: Indices, limit: int) -> int:
+        """Count the tokens with which all sequences of these rows start, up to ``limit``."""
+        for start in range(0, limit, _WINDOW):
+            end = min(start + _WINDOW, limit)
+            tokens = self.window(rows, start, end).reshape(-1, end - start)
+            if (differs := (tokens != tokens[0]).any(0)).any():
+                return start + int(differs.argmax())
+        return limit
+
+    def first_targets(self) -> Indices:
+        """Give the place of each row's first target."""
+        places = [self._masks[a:b].argmax() for a, b in pairwise(self._bounds.tolist())]
+        firsts: Indices = np.array(places, np.int64).reshape(-1, self.sequences).min(1)
+        return firsts
 
     def padded(self, rows: Indices, height: int, width: int) -> tuple[Any, Any]:
         """Give tokens and masks of the shape ``(height, sequences, width)``, filled up with 0."""

@@ -17,6 +17,9 @@ from ..errors import Error
 from ..ranks import most_of_ranks, on_any_rank, rank_count
 from .placements import Placement
 
+PREFIX_PART = 4
+"""Prefixes are remembered in no more than this part of what the budget has to spare."""
+
 _MOST_NOISE = 2**26
 """What the next run may measure more than this one."""
 
@@ -28,11 +31,13 @@ class Fit(NamedTuple):
         chunking: What the sizes of the blocks' slices and of the head's chunks are divided by.
         rows: The rows of one pass on one rank.
         in_backward: Whether each block is updated as soon as it has its gradient.
+        prefix_room: The bytes for what the frozen blocks make of frequent prefixes.
     """
 
     chunking: Chunking
     rows: int
     in_backward: bool = False
+    prefix_room: int = 0
 
 
 class Footprint(ABC):

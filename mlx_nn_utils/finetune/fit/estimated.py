@@ -19,7 +19,16 @@ from ...trees import nbytes
 from ..config import Config
 from ..objectives import Objective
 from ..optimizers import make_optimizer
-from .choosing import Fit, Footprint, TooSmall, advised, budget_of, choose, training_fits
+from .choosing import (
+    PREFIX_PART,
+    Fit,
+    Footprint,
+    TooSmall,
+    advised,
+    budget_of,
+    choose,
+    training_fits,
+)
 from .placements import Placement, format_disk, frozen_bytes, placements
 from .steps import bytes_between_steps, make_step
 
@@ -103,7 +112,7 @@ class _Training(Estimated):
     def __init__(self, model: Any, placement: Placement, objective: Objective, config: Config):
         sequences = objective.sets["train"].sequences
         super().__init__(model, placement, sequences, objective.longest("train", "valid"))
-        self._config, self._optimizer = config, make_optimizer(config)
+        self._config, self._optimizer, self._objective = config, make_optimizer(config), objective
         self._state = bytes_between_steps(model, self._optimizer, config, self.length)
         self.fixed += self._state
 
@@ -115,7 +124,10 @@ class _Training(Estimated):
 
     def described(self, fit: Fit, budget: int) -> tuple[str, int]:
         count, overhead = self._config.grad_accumulation_steps, self._overhead(fit)
-        reads, fixed = dict(self._reads), self.fixed
+        reads, tokens = dict(self._reads), sum(map(len, self._objective.prefixes.frequent()))
+        remembered = self._estimate(fit.rows, self.length).frozen_bytes(tokens)
+        spare = budget - self.fixed - self.need(fit, self.length)
+        fixed = self.fixed + min(remembered, spare // PREFIX_PART)
         costs = self._costs(fit, self.length, reads)
         comfortable = self._disk(reads).comfortable_budget(costs, overhead, count)
         for path, size in self._reads.items():
@@ -130,6 +142,11 @@ class _Training(Estimated):
         shapes = ((fit.rows, self.length),)
         plan = Plan(shapes, found[0], budget - fixed, found[1], None, *found[2:])
         return "\n".join([*lines, str(plan)]), fixed + int(_USED * plan.predicted)
+
+    def _costs(self, fit: Fit, length: int, reads: dict[str, int]) -> Costs:
+        prefix = self._objective.least_prefix(length)
+        shared = prefix.length if prefix else 0
+        return self._estimate(fit.rows, length).costs(fit.chunking, reads, self._head_read, shared)
 
     def _disk(self, reads: dict[str, int]) -> OnDisk:
         blocks = {path: self._stored[path] for path, size in reads.items() if size}

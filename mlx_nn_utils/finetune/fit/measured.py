@@ -23,7 +23,7 @@ from ..model import pretrained
 from ..objectives import Objective
 from ..optimizers import make_optimizer
 from ..ranks import most_of_ranks, on_any_rank
-from .choosing import Fit, Footprint, budget_of, choose, rows_on_a_rank, training_fits
+from .choosing import PREFIX_PART, Fit, Footprint, budget_of, choose, rows_on_a_rank, training_fits
 from .placements import Placement, format_disk, placements
 from .steps import bytes_between_steps, chunker_of, make_step
 
@@ -65,7 +65,7 @@ def fit_training(
     footprint, fit = choose(
         choices, lambda each: _Measured(load(), each, objective, config), budget, fit
     )
-    return footprint.ready(fit)
+    return footprint.ready(fit, kept[1].prefix_room if kept else None)
 
 
 class _Measured(Footprint):
@@ -77,10 +77,12 @@ class _Measured(Footprint):
         )
         self._base = pretrained.read_weights(model, config.model, *placement)
         emit(Working("Planning the memory"))
+        objective.verify_sharing(model)
         self._optimizer, self._chunker = make_optimizer(config), chunker_of(model)
         self._state = bytes_between_steps(model, self._optimizer, config, self.length)
         self.fixed = self._state + mx.get_active_memory()
         self._last: tuple[Fit, TrainStep] | None = None
+        self._last_need = 0
 
     def fits(self) -> Iterator[Fit]:
         return training_fits(self._chunker, self._config)
@@ -89,7 +91,8 @@ class _Measured(Footprint):
         if self._costs_that_surely_fit and fit == next(self.fits()):
             return 0
         rows = fit.rows * self._config.grad_accumulation_steps
-        return self._step(fit).least_budget(*self._objective.largest(rows, length))
+        self._last_need = self._step(fit).least_budget(*self._objective.largest(rows, length))
+        return self._last_need
 
     def cure(self, total: int) -> str:
         """Say what 8-bit state would save, if that is worth its change of the results."""
@@ -102,12 +105,18 @@ class _Measured(Footprint):
         offer = f" {flags} would save {in_mib(less)}, and changes the results slightly."
         return offer if less > total / 100 else ""
 
-    def ready(self, fit: Fit) -> Training:
+    def ready(self, fit: Fit, prefix_room: int | None) -> Training:
         """Make the step. Weights on disk are read for good, as far as that leaves it at ease."""
         lines = []
+        if prefix_room is None:
+            spare = budget_of(self._config) - most_of_ranks(self.fixed + self._last_need)
+            prefix_room = spare // PREFIX_PART
+        planner = planner_of(self._step(fit))
+        if used := self._objective.prefixes.remember(self._model, prefix_room):
+            self.fixed, planner.budget = self.fixed + used, planner.budget - used
+            lines.append(f"Prefixes: {in_mib(used)} keep what the frozen blocks make of them.")
         if self.placement.is_on_disk:
             self.need(fit, self.length)
-            planner = planner_of(self._step(fit))
             keep_in_memory(
                 self._model, -most_of_ranks(planner.comfortable_budget() - planner.budget)
             )
@@ -120,6 +129,7 @@ class _Measured(Footprint):
         if fit.in_backward:
             lines.append("Updating each block in the backward pass, so that the gradients fit.")
         parts = self._model, self._optimizer, step, self._chunker.loss
+        fit = fit._replace(prefix_room=prefix_room)
         return Training(*parts, self.placement, fit, self._base, "\n".join(lines))
 
     def _step(self, fit: Fit) -> TrainStep:
@@ -145,7 +155,7 @@ class _Measured(Footprint):
         rows = rows_on_a_rank(self._config) * self._objective.sets["train"].sequences
         before = snapshot_of_data(self._model)
         try:
-            return Estimate(self._model, rows, self.length - 1).costs((0, 1))
+            return Estimate(self._model, rows, self.length - 1).costs((0, 1), {})
         except Exception:  # Then it is measured.
             return None
         finally:

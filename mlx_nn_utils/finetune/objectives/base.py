@@ -14,6 +14,8 @@ import numpy as np
 
 from ..._mlx.limits import short_of_the_limit
 from ...lm.losses import NextTokenLoss
+from ...lm.prefixes.frozen import Prefix
+from ...lm.prefixes.sharing import LEAST_SPAN
 from ...training.evaluation import make_eval_step
 from ...training.step import StepResult, trust_loss
 from ..config import Config
@@ -22,6 +24,8 @@ from ..data import (
     Dataset,
     Encoder,
     Indices,
+    PrefixBatcher,
+    Prefixes,
     Rendered,
     Row,
     Source,
@@ -29,6 +33,7 @@ from ..data import (
     with_fewest_widths,
 )
 from ..events import Working, emit, muted
+from .prefixes import SharedPrefixes
 
 Arguments = tuple[Any, ...]
 """What one rank passes to a step."""
@@ -56,6 +61,8 @@ class Objective(ABC):
         tokenizer: The model's.
         remembered: What it has learnt of the starting model, as JSON. It is saved with the run.
         rows_at_once: The most held-out rows that all ranks take in one pass.
+        prefixes: What its rows share.
+        batches_by_prefix: False in a run that was begun with its rows in another order.
         has_reference: Whether :meth:`prepare` must see the starting model, also in a mere test.
     """
 
@@ -68,6 +75,7 @@ class Objective(ABC):
         self.sets = {split: self._read(split, each) for split, each in sources.items()}
         self.remembered: dict[str, Any] = {}
         self.rows_at_once = config.batch_size
+        self.prefixes, self.batches_by_prefix = SharedPrefixes(self._find_prefixes), True
 
     @abstractmethod
     def encode(self, row: Row) -> Sequence[Rendered]:
@@ -91,6 +99,11 @@ class Objective(ABC):
 
     def try_out(self) -> None:  # noqa: B027
         """Raise if something that scoring needs is at fault. No weight has been read yet."""
+
+    def verify_sharing(self, model: Any) -> None:
+        """Let the model compute once what rows share, if they do and if it can."""
+        if any(self.prefixes.of(split) for split in self.sets):
+            self.prefixes.verify(model)
 
     def prepare(self, model: Any, loss: NextTokenLoss, is_start: bool) -> None:  # noqa: B027
         """Look at the model before any update. ``is_start`` is false if it is not the run's."""
@@ -130,7 +143,8 @@ class Objective(ABC):
         lengths, count = self.sets[split].lengths, self.batches_of(split)
         rows = np.random.RandomState(0).permutation(len(lengths))
         rows = rows if count < 0 else rows[: count * self._config.batch_size]
-        return self._passes(rows[np.argsort(lengths[rows], kind="stable")])
+        groups = found.groups if (found := self.prefixes.of(split)) else np.zeros_like(lengths)
+        return self._passes(rows[np.lexsort((lengths[rows], groups[rows]))])
 
     def batches_of(self, split: str) -> int:
         """Count the batches of a validation or test, where -1 stands for all."""
@@ -140,8 +154,9 @@ class Objective(ABC):
     @cached_property
     def batcher(self) -> Batcher:
         """It deals the training rows into updates."""
-        size = self._config.batch_size * self._config.grad_accumulation_steps
-        return with_fewest_widths(self.sets["train"].lengths, size)
+        lengths, size = self.sets["train"].lengths, self._rows_of_an_update
+        found = self.prefixes.of("train")
+        return PrefixBatcher(lengths, size, found) if found else with_fewest_widths(lengths, size)
 
     @property
     def updates_per_epoch(self) -> float:
@@ -152,17 +167,27 @@ class Objective(ABC):
         """Give the width of the widest batch of these splits."""
         return max(int(self.sets[split].lengths.max(initial=0)) for split in splits)
 
+    def least_prefix(self, length: int) -> Prefix | None:
+        """Give what any batch of a run shares, for rows that are shortened to ``length``."""
+        if not self.prefixes.of("train"):
+            return None
+        splits = [split for split in ("train", "valid") if len(self.sets[split])]
+        shared = self.prefixes.in_all(*splits) * length // self.longest(*splits)
+        return Prefix(min(shared, length - 1 - LEAST_SPAN), length)
+
     def checksums(self) -> list[int]:
         """Give numbers that a resumed run must find again."""
         return [self.sets[split].checksum for split in ("train", "valid")]
 
     def describe_batches(self) -> str:
         """Say how the training rows are padded."""
-        return f"Batches: {len(self.batcher.widths)} width(s), {self.batcher.padding:.0%} padding."
+        count, padding = len(self.batcher.widths), self.batcher.padding
+        return f"Batches: {count} width(s), {padding:.0%} padding.{self.prefixes.describe()}"
 
     @short_of_the_limit()
     def measure(self, model: Any, loss: NextTokenLoss, split: str) -> dict[str, float]:
         """Give the mean loss and metrics of a held-out split."""
+        self.verify_sharing(model)
         step = trust_loss(make_eval_step(model, partial(self.loss, loss), compile=False))
         passes, results = self.held_out(split), []
         for number, rows in enumerate(passes):
@@ -182,6 +207,23 @@ class Objective(ABC):
 
     def _read(self, split: str, sources: list[Source]) -> Dataset:
         return Dataset.read(split, sources, self.encode, self._encoder, self._config)
+
+    def _most_shared(self, split: str) -> Indices | None:
+        """Give the most positions of each row that a batch may share, unless none are shared."""
+        return None
+
+    def _find_prefixes(self, split: str) -> Prefixes | None:
+        dataset = self.sets[split]
+        if not self.batches_by_prefix or (limits := self._most_shared(split)) is None:
+            return None
+        size = self._rows_of_an_update if split == "train" else self._config.batch_size
+        # A single row shares nothing but what is remembered of a frequent prefix.
+        least = max(len(dataset) // 32, 2) if size == 1 else size if split == "train" else 2
+        return Prefixes(dataset, limits, min(least, max(len(dataset), 2)))
+
+    @property
+    def _rows_of_an_update(self) -> int:
+        return self._config.batch_size * self._config.grad_accumulation_steps
 
     def _dealt(self) -> Iterator[Indices]:
         for epoch in itertools.count():

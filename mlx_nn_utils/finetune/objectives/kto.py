@@ -41,13 +41,14 @@ class Labels(Preferences):
             kl = self._kl(self._training_loss, model, key.split, [rows])
         else:
             kl = self._held_out_kl
-        tokens, mask, reference = super().batch(model, rows, key)
+        tokens, mask, prefix, reference = super().batch(model, rows, key)
         is_good = own_part(self.sets[key.split].is_good[rows])
-        return tokens, mask, reference[:, :1], is_good, mx.array(np.full(len(tokens), kl, "f4"))
+        kls = mx.array(np.full(len(tokens), kl, "f4"))
+        return tokens, mask, prefix, reference[:, :1], is_good, kls
 
     def loss(self, loss: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
-        tokens, mask, reference, is_good, kl = arguments
-        scores = (self._scorer.log_probs(loss, model, tokens, mask) - reference)[:, 0]
+        tokens, mask, prefix, reference, is_good, kl = arguments
+        scores = (self._scorer.log_probs(loss, model, tokens, mask, prefix) - reference)[:, 0]
         chosen, rejected = mx.where(is_good, scores, kl), mx.where(is_good, kl, scores)
         beta, metrics = self._config.beta, {"kl": kl}
         for side, is_side in (("chosen", is_good), ("rejected", ~is_good)):
@@ -104,5 +105,6 @@ class Labels(Preferences):
         width = int(self.sets[split].mismatched_lengths[rows].max())
         if split == "train":
             width = min(w for w in (*self.batcher.widths, self.longest(split)) if w >= width)
-        padded = self.sets[split].mismatched(rows, width)
+        prefix = self.prefixes.of_batch(split, rows, width)
+        padded = *self.sets[split].mismatched(rows, width), prefix
         return self._scorer.on_all_ranks(loss, model, padded, self.rows_at_once)[:, 0]

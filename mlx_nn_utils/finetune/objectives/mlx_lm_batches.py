@@ -51,8 +51,7 @@ class MlxLmBatches(Supervised):
         is_training = key.split == "train"
         return mx.array(tokens), mx.array(spans, mx.int32), max_targets if is_training else None
 
-    @staticmethod
-    def loss(loss: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
+    def loss(self, loss: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
         tokens, spans, most = arguments
         return loss.with_max_targets(most and max(most, loss.chunk_size), model, tokens, spans)
 
@@ -84,6 +83,9 @@ class MlxLmBatches(Supervised):
 
     def describe_batches(self) -> str:
         return "Batches: mlx-lm's."
+
+    def _most_shared(self, split: str) -> None:
+        return None
 
     def _default_batches(self, split: str) -> int:
         return 25 if split == "valid" else 500

@@ -11,6 +11,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ...lm.losses import NextTokenLoss
+from ...lm.prefixes.sharing import LEAST_SPAN
 from ...training.step import StepResult
 from ..config import Config
 from ..data import Indices, Rendered, Row, Sources
@@ -31,7 +32,7 @@ class Preferences(Objective):
 
     def __init__(self, config: Config, sources: Sources, tokenizer: Any, date: datetime.date):
         super().__init__(config, sources, tokenizer, date)
-        self._formula, self._scorer = LOSSES[config.train_mode], AnswerScorer(self._answers)
+        self._formula, self._scorer = LOSSES[config.train_mode], AnswerScorer(self.prefixes)
         self.has_reference = self._formula.has_reference
 
     def encode(self, row: Row) -> Sequence[Rendered]:
@@ -42,8 +43,9 @@ class Preferences(Objective):
         return *self._scorer.arguments(self._padded(key.split, rows)), reference
 
     def loss(self, loss: NextTokenLoss, model: Any, /, *arguments: Any) -> Any:
-        tokens, mask, reference = arguments
-        log_probs, beta = self._scorer.log_probs(loss, model, tokens, mask), self._config.beta
+        tokens, mask, prefix, reference = arguments
+        log_probs = self._scorer.log_probs(loss, model, tokens, mask, prefix)
+        beta = self._config.beta
         if reference is None:
             scores = log_probs / mx.maximum(mask.sum(2), 1)
         else:
@@ -58,13 +60,10 @@ class Preferences(Objective):
         return means_over_rows(self._formula.of_scores(chosen, rejected, beta), mask, metrics)
 
     def largest(self, rows: int, length: int) -> Arguments:
-        shape = rows, self._answers
+        shape, prefix = (rows, self._answers), self.least_prefix(length)
+        mask = mx.ones((*shape, length - 1 - (prefix.length if prefix else 0)), mx.bool_)
         reference = mx.zeros(shape) if self.has_reference else None
-        return (
-            mx.ones((*shape, length), mx.int32),
-            mx.ones((*shape, length - 1), mx.bool_),
-            reference,
-        )
+        return mx.ones((*shape, length), mx.int32), mask, prefix, reference
 
     def tokens_in(self, result: StepResult) -> int:
         return round(float(result.metrics["tokens"]) * float(result.weight))
@@ -77,18 +76,24 @@ class Preferences(Objective):
         return model
 
     def prepare(self, model: Any, loss: NextTokenLoss, is_start: bool) -> None:
-        self._scorer.verify(model)
+        self.verify_sharing(model)
         if self._formula.imitates and not self._config.resume:
             require_learnable(model, loss, self.tokenizer, self.sets["train"].last_tokens)
         if self.has_reference:
             self._score_reference(model, loss, is_start)
 
-    def measure(self, model: Any, loss: NextTokenLoss, split: str) -> dict[str, float]:
-        self._scorer.verify(model)  # Without a reference, a mere test is not prepared.
-        return super().measure(model, loss, split)
+    def verify_sharing(self, model: Any) -> None:
+        if self._answers > 1:
+            self.prefixes.verify(model)
+        super().verify_sharing(model)
+
+    def _most_shared(self, split: str) -> Indices | None:
+        return self.sets[split].first_targets() - LEAST_SPAN
 
     def _padded(self, split: str, rows: Indices) -> Padded:
-        return self.sets[split].padded(rows, len(rows), self._own_rows(rows, split)[2])
+        width = self._own_rows(rows, split)[2]
+        prefix = self.prefixes.of_batch(split, rows, width)
+        return *self.sets[split].padded(rows, len(rows), width), prefix
 
     def _log_probs(self, loss: NextTokenLoss, model: Any, split: str, rows: Indices) -> Any:
         """Give the two log-probabilities of each row."""

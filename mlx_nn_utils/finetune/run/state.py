@@ -44,6 +44,8 @@ class TrainState(BaseModel):
     predates_adjustments: bool = False
     """Whether those are of rows as they were given, and not as the data package adjusts them."""
 
+    batches_by_prefix: bool = False
+    """Whether rows of one prefix are batched together, which changes their order."""
     dropped: tuple[str, ...] = ()
     """The parts of rows that such a run has left out without asking."""
 
@@ -73,7 +75,9 @@ class TrainState(BaseModel):
         """Give the state of a new run."""
         settings = settings_of(config) | {"val_batches": objective.batches_of("valid")}
         data, start_file = objective.checksums(), config.resume_adapter_file
-        return TrainState(date=date, settings=settings, start_file=start_file, data=data)
+        return TrainState(
+            date=date, settings=settings, start_file=start_file, data=data, batches_by_prefix=True
+        )
 
     def inherited(self, config: Config) -> Config:
         """Give ``config`` what a resumed run keeps without being asked."""

@@ -10,7 +10,7 @@ import mlx.nn as nn
 
 from ... import trees
 from ..._mlx.splitting import split_rows
-from ...rows import count_rows, has_rows
+from ...rows import Common, count_rows, has_rows
 from ...state.walk import Walk
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
@@ -115,7 +115,7 @@ def _mark_row_lists(node: Any, rows: int | None, are_sure: bool, path: str, who:
         children = trees.children(node)
         parts = [_mark_row_lists(x, rows, are_sure, trees.join(path, k), who) for k, x in children]
         return trees.with_children(node, parts)
-    is_data = not lengths and not callable(node) and not isinstance(node, nn.Module)
+    is_data = not lengths and not callable(node) and not isinstance(node, (nn.Module, Common))
     if is_data and any(x.shape[:1] == (rows,) for x in Walk([node]).arrays):
         raise TypeError(
             f"{who} must keep its arrays in dicts, lists and tuples, but {path} is a "

@@ -5,7 +5,7 @@ import pytest
 
 pytest.importorskip("mlx_nn_utils.finetune")
 
-from mlx_nn_utils.finetune.data import with_fewest_widths
+from mlx_nn_utils.finetune.data import Dataset, Encoded, PrefixBatcher, Prefixes, with_fewest_widths
 
 
 def mixed(count):
@@ -33,3 +33,57 @@ def test_there_is_little_padding_in_few_widths(count, size):
     assert 1 - lengths.sum() / (widths @ list(map(len, batches))) < 0.15
     assert len(set(widths)) <= 24
     assert abs(np.corrcoef(widths, range(len(widths)))[0, 1]) < 0.4
+
+
+def dataset_of(rows):
+    return Dataset(([Encoded(list(row), bytearray([1] * len(row)))] for row in rows), 10**4)
+
+
+def with_prefixes(seed, sizes=(40, 25, 11), loners=9):
+    """Give shuffled rows, and the number of each one's prefix, or -1. All start with 8 tokens."""
+    random = np.random.RandomState(seed)
+    starts = [[1] * 8 + random.randint(2, 99, random.randint(50, 200)).tolist() for _ in sizes]
+    tasks = random.permutation([*np.repeat(range(len(sizes)), sizes), *[-1] * loners])
+    starts.append([1] * 8)
+    return [starts[t] + random.randint(2, 99, random.randint(4, 40)).tolist() for t in tasks], tasks
+
+
+def batcher_of(rows, size):
+    dataset = dataset_of(rows)
+    found = Prefixes(dataset, dataset.lengths - 3, size)
+    return found, found and PrefixBatcher(dataset.lengths, size, found)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rows_of_one_prefix_come_together_in_a_well_mixed_epoch(seed):
+    rows, tasks = with_prefixes(seed)
+    found, batcher = batcher_of(rows, 4)
+    epochs = [batcher.epoch(seed, number) for number in range(2)]
+    for batches in epochs:
+        assert sorted(np.concatenate(batches)) == list(range(len(rows)))
+        assert sorted(map(len, batches))[1:] == [4] * (len(batches) - 1)
+        for batch in batches:
+            shared = found.of_batch(batch)
+            assert shared == 0 or len({tuple(rows[row][: shared + 1]) for row in batch}) == 1
+            assert batcher.width(batch) >= max(shared + 3, *(len(rows[row]) for row in batch))
+        sharing = [tasks[batch[0]] for batch in batches if found.of_batch(batch)]
+        assert len(sharing) >= 10 + 6 + 2
+        assert np.count_nonzero(np.diff(sharing)) > len(sharing) / 3
+    first, second = ({frozenset(batch.tolist()) for batch in batches} for batches in epochs)
+    assert len(first & second) < len(first) / 4
+
+
+def test_what_is_not_worth_sharing_changes_no_batch():
+    random = np.random.RandomState(0)
+    own = [random.randint(2, 99, 300).tolist() for _ in range(24)]
+    assert not batcher_of([[1] * 24 + row[:9] for row in own], 4)[0]
+    assert not batcher_of([[1] * 40 + row for row in own], 4)[0]
+    assert not batcher_of(own * 8, 4)[0]
+
+
+def test_a_long_prefix_within_a_common_one():
+    random = np.random.RandomState(0)
+    documents = [[1] * 50 + random.randint(2, 99, 150).tolist() for _ in range(3)]
+    rows = [document + [100 + i] * 9 for document in documents for i in range(5)]
+    found, batcher = batcher_of(rows, 4)
+    assert sorted(found.of_batch(batch) for batch in batcher.epoch(0, 0)) == [49, 199, 199, 199]
