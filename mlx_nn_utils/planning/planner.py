@@ -25,7 +25,7 @@ from .disk import OnDisk
 from .fixed import FixedPlan
 from .measuring import Profiler
 from .plan import BudgetError, Plan, in_mib
-from .strategies import KEEP, STREAM, Hooks, Reading, following
+from .strategies import KEEP, STREAM, Hooks, Reading, following, keeping
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -34,6 +34,9 @@ _MOST_SLACK = 1.35
 
 _NEAR_MISS, _MOST_TRIES = 1.35, 8
 """A measured peak may be high by chance, so a budget that it narrowly misses gets more tries."""
+
+_UNORDERED_SLACK = 0.3
+"""What late frees may add to each block's peak when no barrier holds the queue back."""
 
 _JITTER = 1.02
 """What small buffers add to another measurement of the same batch."""
@@ -51,6 +54,8 @@ class PlannedStep(NamedTuple):
     gathered: Callable[[Any], list[Any]]
     """Gives a value from each rank that must follow the same plan, as under sharded layers."""
     micro_batches: int
+    holds_gradients: bool
+    """False if it updates in the backward pass."""
 
 
 class Planner(FixedPlan):
@@ -81,15 +86,18 @@ class Planner(FixedPlan):
             mx.reset_peak_memory()
             self._watched.append(self.plan)
         works = [costs.head, *(block.work for block in costs.blocks)]
-        all_at_once = self.plan.predicted + sum(works)
-        has_room = all_at_once < self.budget and not any(self.plan.reading)
-        has_room = all(self._step.gathered(has_room))
         # MLX starts to wait only once it is past its limit.
         lower_limit(max(self._limit - max(works), self._resident))
         ways, reading = self.plan.ways, self.plan.reading
-        hooks = partial(following, self._model, ways, not has_room, reading=reading)
+        has_room = self.plan.predicted + sum(works) < self.budget and not any(reading)
+        is_plain = self._step.holds_gradients and _fits_in_any_order(self.plan, costs)
+        has_room, is_plain = map(all, zip(*self._step.gathered([has_room, is_plain]), strict=True))
+        if is_plain:
+            hooks = partial(keeping, self._model, ways)
+        else:
+            hooks = partial(following, self._model, ways, not has_room, reading=reading)
         # The very same object spares a compiled step the search for its state.
-        return self._all_hooks.setdefault((*ways.items(), has_room, reading), hooks)
+        return self._all_hooks.setdefault((*ways.items(), has_room, is_plain, reading), hooks)
 
     @contextmanager
     def holding(self, batch: Any) -> Iterator[None]:
@@ -235,6 +243,15 @@ class Planner(FixedPlan):
         if costs.head > max(block.work for block in costs.blocks):
             return f"{cure}. So would chunking the head with chunked_loss or lm.make_loss."
         return f"{cure}. For a language model, so would lm.stream_inplace."
+
+
+def _fits_in_any_order(plan: Plan, costs: Costs) -> bool:
+    """Tell whether nothing is recomputed or read, and all blocks could be at their peak at once."""
+    if set(plan.ways.values()) != {KEEP} or plan.bytes_read:
+        return False
+    blocks, head, *_ = costs.with_slack(_UNORDERED_SLACK)
+    beyond_kept = sum(max(block.work - block.options[KEEP].kept, 0) for block in blocks)
+    return plan.predicted + head + beyond_kept < plan.budget
 
 
 def _growth(shapes: Shapes, known: Shapes) -> float:

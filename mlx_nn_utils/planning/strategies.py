@@ -4,7 +4,8 @@ Note [Milestones]
 A memory limit is no barrier: Metal looks at it only when it commits a command buffer, and the CPU
 after every tenth task. So under a tight budget, each call of a block lists a barrier for its
 result, and one for its gradients. The step evaluates them one by one. Blocks then run as they were
-measured: alone, even where they do not depend on each other, and from an empty queue.
+measured: alone, even where they do not depend on each other, and from an empty queue. Where all
+blocks fit at their peaks at once, there is no barrier at all.
 """
 
 import weakref
@@ -115,6 +116,15 @@ def following(
     follower = _Follower(strategies, note if has_milestones else None, reader)
     with sharing_layers(note) if is_shared else nullcontext(), intercepting(model, follower):
         yield
+
+
+def keeping(model: nn.Module, strategies: Strategies, _: Note) -> AbstractContextManager[object]:
+    """Make the calls as a plain step does, with no barrier. One not foreseen is recomputed."""
+    unforeseen = _Follower({}, None, Reader(False, None))
+    return intercepting(
+        model,
+        lambda it: it.call(*it.args, **it.kwargs) if it.name in strategies else unforeseen(it),
+    )
 
 
 class _Follower:

@@ -247,7 +247,8 @@ class TrainStep(Opaque):
             gathered = self._replicas.sharded.gathered
             compiler = self._compiler if options.compile else None
             count, state = options.micro_batches, self._chain.state
-            step = PlannedStep(trace, compiler, overhead, state, gathered, count)
+            holds = not options.update_in_backward
+            step = PlannedStep(trace, compiler, overhead, state, gathered, count, holds)
             return Planner(model, int(options.memory_budget), step, advice)
         if options.remat_policy is not None:
             check_policy(model, options.remat_policy, advice)

@@ -15,7 +15,7 @@ from towers import MIB, Wide, first_steps, mean_square, rows, tower
 
 from mlx_nn_utils import make_train_step, policies
 from mlx_nn_utils.commands.measuring import measure
-from mlx_nn_utils.planning import choosing, measuring
+from mlx_nn_utils.planning import choosing, measuring, strategies
 from mlx_nn_utils.planning.costs import BlockCost, Costs, Option, Overhead
 from mlx_nn_utils.planning.strategies import (
     ENDS_SEGMENT,
@@ -48,6 +48,19 @@ def test_the_peak_fills_the_budget_and_the_weights_are_the_plain_ones(sizes, com
         assert_close(model.parameters(), plain.parameters())
         recomputed.append(sum(way != KEEP for way in step.plan.ways.values()))
     assert recomputed[0] > recomputed[1] > recomputed[2] == 0
+
+
+def test_with_room_for_everything_a_step_has_no_barriers_and_keeps_to_its_budget(monkeypatch):
+    _, whole = first_steps(tower(), rows(512))
+    calls, order, has_barriers = [], strategies.in_order, []
+    monkeypatch.setattr(strategies, "in_order", lambda *args: calls.append(1) or order(*args))
+    for fraction in (1.1, 1.6, 2, 4):
+        calls.clear()
+        step, peak = first_steps(tower(), rows(512), memory_budget=int(fraction * whole))
+        assert max(peak, step.plan.measured) <= fraction * whole
+        has_barriers.append(bool(calls))
+    assert has_barriers[0]
+    assert not has_barriers[-1]
 
 
 @pytest.mark.parametrize(
