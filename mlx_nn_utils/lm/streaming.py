@@ -116,7 +116,8 @@ class _Verifier:
     """Compares each block whole and in slices, on made-up hidden states in float32.
 
     The model's own calls are only traced, to learn their arguments. So one block is evaluated at a
-    time, and faults are not hidden by half precision.
+    time, and faults are not hidden by half precision. Of blocks that are built alike, only the
+    first has its gradient compared.
     """
 
     def __init__(self, model: Any) -> None:
@@ -129,15 +130,17 @@ class _Verifier:
         make_cache = getattr(self._model, "make_cache", None)
         caches = make_cache() if make_cache else [SliceCache() for _ in self._blocks]
         cached = self._visits(2, _PROBE_LENGTH, cache=caches)
-        hooks, limits = [], {}
+        hooks, limits, differentiated = [], {}, set[Any]()
         for i, visit in enumerate(self._visits(2, _PROBE_LENGTH)):
             block, arguments = self._blocks[i], visit.arguments
             masks = tuple(k for k, x in arguments.items() if "mask" in k and x is not None)
             hook = StreamHook(self._names[i], cached[i].cache, masks, _PROBE_SLICE)
-            self._require_same(i, hook, arguments, gradient=True)
             windows = {*cached[i].windows, *_settings(block, "window")}
             cache_types = repr(list(map(type, parts_of(hook.cache))))
             kind = plain_class(block), frozenset(windows), cache_types
+            parts = kind, *map(plain_class, block.modules())
+            self._require_same(i, hook, arguments, gradient=parts not in differentiated)
+            differentiated.add(parts)
             if kind not in limits:
                 self._cross_windows(i, hook, [w for w in windows if w <= _WIDEST_WINDOW])
                 limits[kind] = self._longest(i, hook, arguments)
