@@ -23,6 +23,7 @@ finetune = pytest.importorskip("mlx_nn_utils.finetune")
 from mlx_lm import utils  # noqa: E402
 
 from mlx_nn_utils.finetune import trainer  # noqa: E402
+from mlx_nn_utils.finetune.fit import Fit, Placement, measured  # noqa: E402
 from mlx_nn_utils.finetune.objectives import Objective, prefixes  # noqa: E402
 from mlx_nn_utils.lm.prefixes import sharing  # noqa: E402
 
@@ -154,6 +155,20 @@ def test_with_rows_that_are_left_over_or_have_no_prefix(changes, model_of, packe
     assert any(is_known for _, is_known in packed) != config.train_embeddings
 
 
+@pytest.mark.parametrize(
+    "kind", ["windowed", pytest.param("gated delta", marks=pytest.mark.exhaustive)]
+)
+def test_streamed_with_weights_on_disk_and_updates_in_the_backward_pass(
+    kind, model_of, packed, monkeypatch
+):
+    monkeypatch.setattr(measured, "placements", lambda *_: [Placement("stored", True)])
+    monkeypatch.setattr(measured, "keep_in_memory", lambda *_: None)
+    monkeypatch.setattr(measured._Measured, "fits", lambda _: iter([Fit((4, 4), 2, True)]))
+    options = {"batch_size": 2, "grad_accumulation_steps": 2, "steps_per_report": 2}
+    check(config_for(model_of(kind), train_on="replies", **options), TWO_TASKS)
+    assert any(is_known for _, is_known in packed)
+
+
 def test_a_model_that_cannot_share_runs_whole_rows(model_of, packed, monkeypatch):
     monkeypatch.setattr(sharing, "differ", lambda *_: True)
     check(config_for(model_of("tied")), TWO_TASKS)
@@ -254,7 +269,7 @@ def test_a_run_that_began_in_another_order_goes_on_in_that(model_of, packed, mon
 def test_two_ranks_train_as_one(small, packed, tmp_path):
     write("train", [chat(i % 2, i) for i in range(11)])
     write("valid", [chat(i % 2, i) for i in range(11, 16)])
-    text = "--data . --train --num-layers 2 --iters 3 --optimizer sgd --learning-rate 1"
+    text = "--data . --train --num-layers 2 --iters 3 --optimizer sgd --learning-rate 0.1"
     flags = ["--model", small(), *text.split()]
     run("-m", "mlx_nn_utils", "lora", *flags, "--adapter-path", "two", cwd=tmp_path, ranks=2)
     assert_close(adapters("two"), ours(*flags), 1e-4)

@@ -65,6 +65,12 @@ class Prefixes:
             return most
         return int(_at_most(self.lengths, min(most, self.common(rows))))
 
+    def least(self, size: int | None) -> int:
+        """Give what any batch shares, if rows that fill no batch of ``size`` are put together."""
+        counts = np.bincount(self.groups)
+        is_mixed = size and bool(counts[0]) + np.count_nonzero(counts[1:] % size) > 1
+        return int(self.lengths[0] if is_mixed else self.shared.min())
+
     def tokens(self, rows: Indices, length: int) -> Any:
         """Give the tokens at the positions that these rows share."""
         return self._dataset.sequence(int(rows[0]))[0][:length]

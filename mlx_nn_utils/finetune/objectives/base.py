@@ -144,7 +144,9 @@ class Objective(ABC):
         rows = np.random.RandomState(0).permutation(len(lengths))
         rows = rows if count < 0 else rows[: count * self._config.batch_size]
         groups = found.groups if (found := self.prefixes.of(split)) else np.zeros_like(lengths)
-        return self._passes(rows[np.lexsort((lengths[rows], groups[rows]))])
+        rows = rows[np.lexsort((lengths[rows], groups[rows]))]
+        alike = np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1)
+        return [each for some in alike for each in self._passes(some)]
 
     def batches_of(self, split: str) -> int:
         """Count the batches of a validation or test, where -1 stands for all."""
@@ -169,10 +171,12 @@ class Objective(ABC):
 
     def least_prefix(self, length: int) -> Prefix | None:
         """Give what any batch of a run shares, for rows that are shortened to ``length``."""
-        if not self.prefixes.of("train"):
+        if not (train := self.prefixes.of("train")):
             return None
-        splits = [split for split in ("train", "valid") if len(self.sets[split])]
-        shared = self.prefixes.in_all(*splits) * length // self.longest(*splits)
+        shared = train.least(self._rows_of_an_update)
+        if len(self.sets["valid"]):
+            shared = min(shared, valid.least(None) if (valid := self.prefixes.of("valid")) else 0)
+        shared = shared * length // self.longest("train", "valid")
         return Prefix(min(shared, length - 1 - LEAST_SPAN), length)
 
     def checksums(self) -> list[int]:

@@ -35,10 +35,6 @@ class SharedPrefixes(Opaque):
             emit(Working("Verifying that rows can share their start"))
             self.sharing, self._is_verified = Sharing.of(model, warn), True
 
-    def in_all(self, *splits: str) -> int:
-        """Give the positions that any batch of these splits shares."""
-        return min(int(found.lengths[0]) if (found := self.of(split)) else 0 for split in splits)
-
     def frequent(self) -> list[Any]:
         """List the tokens of the training prefixes that are worth remembering."""
         if not (found := self.of("train")):

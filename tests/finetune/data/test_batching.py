@@ -65,6 +65,7 @@ def test_rows_of_one_prefix_come_together_in_a_well_mixed_epoch(seed):
         for batch in batches:
             shared = found.of_batch(batch)
             assert shared == 0 or len({tuple(rows[row][: shared + 1]) for row in batch}) == 1
+            assert shared >= found.least(4)
             assert batcher.width(batch) >= max(shared + 3, *(len(rows[row]) for row in batch))
         sharing = [tasks[batch[0]] for batch in batches if found.of_batch(batch)]
         assert len(sharing) >= 10 + 6 + 2
@@ -87,3 +88,4 @@ def test_a_long_prefix_within_a_common_one():
     rows = [document + [100 + i] * 9 for document in documents for i in range(5)]
     found, batcher = batcher_of(rows, 4)
     assert sorted(found.of_batch(batch) for batch in batcher.epoch(0, 0)) == [49, 199, 199, 199]
+    assert (found.least(4), batcher_of(rows, 5)[0].least(5)) == (49, 199)
