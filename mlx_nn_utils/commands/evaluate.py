@@ -51,11 +51,12 @@ def format_evaluation(result: Evaluation) -> str:
             lines.append(f"{name.capitalize() + ':':10}{indented}")
         lines.append("")
     title = f"{result['rows']:,} {result['split']} rows"
-    lines.append(f"{title:20}{'base':>10}{'tuned':>10}")
+    width = max(20, *map(len, result["base"]))
+    lines.append(f"{title:{width}}{'base':>10}{'tuned':>10}")
     for name, before in result["base"].items():
         if before is not None and result["tuned"].get(name) is not None:
             style = "10.1%" if name in _SHARES else "10.3f"
             lines.append(
-                f"{name.replace('_', ' '):20}{before:{style}}{result['tuned'][name]:{style}}"
+                f"{name.replace('_', ' '):{width}}{before:{style}}{result['tuned'][name]:{style}}"
             )
     return "\n".join(lines)

@@ -80,7 +80,7 @@ class LoraParameters(_Frozen):
     alpha: Scale | None = Field(default=None, exclude=True)
     """In place of `scale`, as in PEFT: the scale times the rank."""
     dropout: Share = 0.0
-    """The dropout before each adapter. Preference tuning runs without it."""
+    """The dropout before each adapter. Only `sft` runs with it."""
     keys: Names | None = None
     """The layers to adapt, such as `[self_attn.q_proj, mlp.up_proj]`; by default all."""
 

@@ -108,7 +108,9 @@ class Loop:
 
     def _update(self, iteration: int, rows: Indices) -> None:
         began, key = time.perf_counter(), Key("train", self.state.updates)
-        result = self.training.step(*self.objective.batch(self.training.model, rows, key))
+        batch = self.objective.batch(self.training.model, rows, key)
+        self._reports.note_peak()
+        result = self.training.step(*batch)
         if mx.get_cache_memory() > self.config.clear_cache_threshold > 0:
             mx.clear_cache()
         self.state.updates += 1

@@ -20,16 +20,20 @@ class Reports:
         self._plans: list[dict[str, str]] = []
         self._seconds, self._tokens, self._peak, self._since = 0.0, 0, 0, max(state.iteration, 0)
 
+    def note_peak(self) -> None:
+        """Keep the peak so far, since a step may reset MLX's."""
+        self._peak = max(self._peak, mx.get_peak_memory())
+
     def updated(self, iteration: int, result: StepResult, seconds: float) -> None:
         """Count one update, and show its plan if that is new."""
         tokens, plan = self._objective.tokens_in(result), self._training.step.plan
         self._results.append(result)
         self._seconds, self._tokens = self._seconds + seconds, self._tokens + tokens
         self._state.tokens += tokens
-        self._peak = max(self._peak, mx.get_peak_memory())
+        self.note_peak()
         epoch = self._state.updates / self._objective.updates_per_epoch
         emit(Updated(iteration, epoch, float(result.loss), tokens, seconds))
-        if plan and plan.ways not in self._plans:
+        if plan and plan.ways and plan.ways not in self._plans:
             self._plans.append(plan.ways)
             note(str(plan))
 
@@ -60,7 +64,7 @@ class Reports:
 
     def validated(self, iteration: int, means: dict[str, float], seconds: float) -> None:
         """Report a validation."""
-        self._peak = max(self._peak, mx.get_peak_memory())
+        self.note_peak()
         metrics = {f"val_{name}": value for name, value in means.items()}
         emit(Validated(iteration, metrics | {"val_time": seconds}))
 

@@ -9,8 +9,7 @@ copy of its cache, which is repeated for the rows only within that call.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,7 +23,7 @@ from .._mlx.nodes import Arrays, own_node, zeros
 from ..engine.region import Region, repoint
 from ..engine.tape import Tape
 from ..modules.hooks import Level, hooked
-from ..precision import is_half
+from ..state.boundary import Opaque
 from .caches import parts_of
 from .losses import NextTokenLoss
 from .probing import blocks_of, differ, probing
@@ -35,7 +34,7 @@ Term = Callable[[list[int], mx.array], mx.array]
 
 _LEAST = 2
 """The positions of a pass. Many blocks take a single one for generation, without a gradient."""
-_PROBE_PROMPT, _PROBE_COMPLETIONS = [1, 2, 3, 4], [[5, 6, 7], [3, 1]]
+_PROBE_PROMPT, _PROBE_COMPLETIONS = [1, 2, 3, 4], [[5, 6, 7], [3, 1, 2]]
 
 
 @dataclass(frozen=True)
@@ -46,31 +45,27 @@ class Scorer:
         make_cache: Gives the model's empty caches. Without it, each completion is a whole row.
         rows: The completions of a micro-batch.
         is_streamed: Whether the blocks recompute themselves, in slices of whole rows.
+        shares_caches: Whether a block reads what another has cached, which must then be kept.
     """
 
     loss: NextTokenLoss
     make_cache: Callable[[Any], list[Any]] | None
     rows: int
     is_streamed: bool = False
+    shares_caches: bool = False
 
     def verified(self, model: nn.Module, warn: Callable[[str], None]) -> "Scorer":
-        """Give this if the caches give what whole rows do, or else say why not and go without."""
-        whole, given = replace(self, make_cache=None, rows=1), (_PROBE_PROMPT, _PROBE_COMPLETIONS)
-        if not self.make_cache:
-            return whole
-        try:
-            with probing(model):
-                is_rough = is_half(self.loss.cut.trunk(model, mx.array([_PROBE_PROMPT])))
-                ours, theirs = (
-                    mx.concatenate(each.log_probs(model, *given))
-                    for each in (self, replace(whole, rows=self.rows))
-                )
-            if differ(ours, theirs.astype(mx.float16) if is_rough else theirs):
-                raise ValueError("its blocks give another result through their caches")
-        except Exception as error:
-            warn(f"In training, the prompt runs again for each completion of this model: {error}.")
-            return whole
-        return self
+        """Give a scorer that shares the prompt as generation would, or say why there is none."""
+        for scorer in (self, replace(self, shares_caches=True)) if self.make_cache else ():
+            try:
+                with probing(model):
+                    scorer._require_as_in_generation(model)
+                return scorer
+            except Exception as error:
+                reason = str(error)
+        if self.make_cache:
+            warn(f"In training, the prompt runs again for each completion of this model: {reason}")
+        return replace(self, make_cache=None, rows=1)
 
     def log_probs(self, model: nn.Module, prompt: Tokens, completions: Sequence[Tokens]) -> Arrays:
         """Evaluate the log-probability of each token of each completion."""
@@ -94,6 +89,15 @@ class Scorer:
                 terms.append(tape.record(_OnlyBackward(self._term, arguments)))
         return mx.stack(terms).sum()
 
+    def _require_as_in_generation(self, model: nn.Module) -> None:
+        assert self.make_cache
+        ours = mx.stack(self.log_probs(model, _PROBE_PROMPT, _PROBE_COMPLETIONS))
+        rows = mx.array([_PROBE_PROMPT + each for each in _PROBE_COMPLETIONS])
+        hidden = self.loss.cut.trunk(model, rows[:, :-1], cache=self.make_cache(model))
+        theirs = self.loss.of_hidden(model, hidden, rows[:, 1:], None)[:, -ours.shape[1] :]
+        if differ(ours, theirs.astype(hidden.dtype)):
+            raise ValueError("its blocks give another result through a repeated cache")
+
     def _micro_batches(self, completions: Sequence[Tokens]) -> list[list[int]]:
         """Put those of like length together. Each micro-batch is as wide as its own longest."""
         order = sorted(range(len(completions)), key=lambda i: len(completions[i]))
@@ -101,14 +105,15 @@ class Scorer:
 
     def _prefix(self, model: nn.Module, prompt: Tokens) -> tuple[Any, Tokens]:
         """Give the caches after all of the prompt but its last token, and the tokens left over."""
-        if not self.make_cache or len(prompt) <= _LEAST:
+        if not self.make_cache:
             return None, prompt
         cache = self.make_cache(model)
+        if len(prompt) <= _LEAST:
+            return cache, prompt
         for part in parts_of(cache):
             if hasattr(part, "step"):
                 part.step = 1  # It gets no spare room.
-        with self._recomputing(model, cache, fills=True):
-            self.loss.cut.trunk(model, mx.array([prompt[:-1]]), cache=cache)
+        self._trunk(model, mx.array([prompt[:-1]]), cache, fills=True)
         return cache, prompt[-1:]
 
     def _term(self, term: Callable[[mx.array], mx.array], *arguments: Any) -> mx.array:
@@ -118,17 +123,15 @@ class Scorer:
         width = max(_LEAST, *map(len, rows))
         tokens = mx.array([[*rest, *row] + [0] * (width - len(row)) for row in rows])
         mask = mx.arange(width) < mx.array([[len(row)] for row in rows])
-        given = {"cache": _copied(cache, 1)} if cache else {}
-        with self._recomputing(model, given.get("cache"), fills=False):
-            hidden = self.loss.cut.trunk(model, tokens[:, :-1], **given)
+        hidden = self._trunk(model, tokens[:, :-1], _copied(cache, 1), self.shares_caches)
         scores = self.loss.of_hidden(model, hidden[:, -width:], tokens[:, -width:], mask)
         return scores[:, : max(map(len, rows))]
 
-    @contextmanager
-    def _recomputing(self, model: nn.Module, cache: Any, fills: bool) -> Iterator[None]:
-        hook = partial(_recomputed, _ids(cache), fills)
+    def _trunk(self, model: nn.Module, tokens: mx.array, cache: Any, fills: bool) -> mx.array:
+        holders = filter(lambda each: each is not None, [*trees.leaves(cache), *parts_of(cache)])
+        hook = _Recompute(dict.fromkeys(map(id, holders), True), len(tokens), fills)
         with hooked([] if self.is_streamed else blocks_of(model), Level.RECOMPUTE, hook):
-            yield
+            return self.loss.cut.trunk(model, tokens, **{"cache": cache} if cache else {})
 
 
 class _OnlyBackward(Region):
@@ -140,37 +143,43 @@ class _OnlyBackward(Region):
         return result, handles
 
 
-def _recomputed(unused: dict[int, bool], fills: bool, call: Any, /, *args: Any, **kw: Any) -> Any:
-    """Call a block as a region. Only if it ``fills`` its caches are they changed."""
-    leaves = trees.leaves(given := [args, kw])
-    places = [i for i, leaf in enumerate(leaves) if id(leaf) in unused]
-    caches = [leaves[i] for i in places]
-    for i in places:
-        if not unused[id(leaves[i])]:
-            raise ValueError("two of its blocks share a cache")
-        # The region must not hold the cache that will hold its results: that is a cycle.
-        unused[id(leaves[i])], leaves[i] = False, _copied(leaves[i], 1)
-    region = Region(_with_own_caches, (call, trees.with_leaves(given, leaves), places, fills))
-    with Tape() as tape:
-        result, states = tape.record(region)
-    for part, state in zip(parts_of(caches) if fills else [], states, strict=True):
-        vars(part).update(state)
-    return result
+@dataclass(frozen=True)
+class _Recompute(Opaque):
+    """The hook that calls a block as a region, with its caches repeated for ``rows``.
+
+    Attributes:
+        unused: By id, whether no block has yet got each object that is or holds a cache.
+        fills: Whether the caches keep what the blocks add to them.
+    """
+
+    unused: dict[int, bool]
+    rows: int
+    fills: bool
+
+    def __call__(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        leaves = trees.leaves(given := [args, kwargs])
+        places = [i for i, leaf in enumerate(leaves) if id(leaf) in self.unused]
+        caches = [leaves[i] for i in places]
+        for i in places:
+            if not (self.fills or self.unused[id(leaves[i])]):
+                raise ValueError("two of its blocks share a cache")
+            # The region must not hold the cache that will hold its results: that is a cycle.
+            self.unused[id(leaves[i])], leaves[i] = False, _copied(leaves[i], 1)
+        arguments = call, trees.with_leaves(given, leaves), places, self.rows, self.fills
+        with Tape() as tape:
+            result, states = tape.record(Region(_with_own_caches, arguments))
+        for part, state in zip(parts_of(caches) if self.fills else [], states, strict=True):
+            vars(part).update(state)
+        return result
 
 
-def _with_own_caches(call: Any, given: Any, places: list[int], fills: bool) -> Any:
+def _with_own_caches(call: Any, given: Any, places: list[int], rows: int, fills: bool) -> Any:
     leaves = trees.leaves(given)
-    rows = len(next(leaf for leaf in leaves if isinstance(leaf, mx.array)))
     for i in places:
         leaves[i] = _copied(leaves[i], rows)
     args, kwargs = trees.with_leaves(given, leaves)
     result, parts = call(*args, **kwargs), parts_of([leaves[i] for i in places])
     return result, [dict(vars(part)) for part in parts if fills]
-
-
-def _ids(cache: Any) -> dict[int, bool]:
-    """Mark each object as unused through which a block may get its cache."""
-    return {id(each): True for each in [*trees.leaves(cache), *parts_of(cache)] if each is not None}
 
 
 def _copied(cache: Any, rows: int) -> Any:

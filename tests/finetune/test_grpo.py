@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import mlx.core as mx
@@ -27,6 +28,9 @@ def even(completion_ids, **kwargs):
 def same(completions, **kwargs):
     return [0.1] * len(completions)
 """
+ONLY_ON_ONE_RANK = """import mlx.core as mx
+    assert not (mx.distributed.init().rank() and kwargs["trainer_state"].global_step)
+    """
 
 
 def prompt(i):
@@ -267,11 +271,68 @@ def test_memory_does_not_grow_with_the_group(config):
     assert peak(32) < 1.1 * peak(4)
 
 
+@pytest.fixture
+def deep(small, tmp_path):
+    """Give a function that saves a model with enough blocks to leave some on disk."""
+    from mlx_lm import utils
+    from mlx_lm.models import llama
+
+    def save(bits=None):
+        shutil.copytree(small(), tmp_path / "deep")
+        config = json.loads((tmp_path / "deep/config.json").read_text())
+        config |= {"num_hidden_layers": 8, "intermediate_size": 512}
+        model = llama.Model(llama.ModelArgs.from_dict(config))
+        model, config = utils.quantize_model(model, config, 64, bits) if bits else (model, config)
+        utils.save_model(tmp_path / "deep", model)
+        utils.save_config(config, tmp_path / "deep/config.json")
+        return str(tmp_path / "deep")
+
+    return save
+
+
+@pytest.mark.parametrize("bits", [None, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_the_least_budget_of_a_dry_run_holds_and_changes_no_update(bits, deep, grpo, capsys):
+    write("train", [{"prompt": " ".join(WORDS[:30])}])
+    Path("valid.jsonl").unlink()
+    grpo += ["--model", deep(bits), "--iters", "1", "--optimizer", "sgd", "--learning-rate", "1"]
+    grpo += ["--max-completion-length", "3", "--num-layers", "2"]
+    assert main(["lora", *grpo, "--dry-run"]) == 0
+    output = capsys.readouterr().out
+    assert "[[a sampled completion]]" in output
+    estimate = float(re.findall(r"Estimated peak memory: ([\d.]+)", output)[0])
+    budget = min(map(int, re.findall(r"--memory-budget (\d+)MB", output)))
+    free = ours(*grpo, folder="free")
+    assert 0.5 < metrics("free")[0]["peak_memory"] / estimate < 1.2
+    capsys.readouterr()
+    assert_close(ours(*grpo, "--memory-budget", f"{budget}MB"), free, 1e-4)
+    assert bits or "on disk" in capsys.readouterr().out
+    assert metrics()[0]["peak_memory"] < budget / 1e3
+    assert "--memory-budget" in refusal(capsys, *grpo, "--overwrite", "--memory-budget", "200KB")
+
+
+def test_streamed_blocks_give_the_same_update(config, monkeypatch):
+    config, rows = config.replace(iters=1, optimizer="sgd", learning_rate=1), [prompt(2)]
+    finetune.train(config.replace(adapter_path="whole"), rows, None, [even])
+    monkeypatch.setattr("mlx_nn_utils.lm.streaming._CPU_SLICE", 16)
+    monkeypatch.setattr("mlx_nn_utils.finetune.fit.sampled._Sampling.fits", only_streamed)
+    seen = []
+    finetune.train(config, rows, None, [even], [seen.append])
+    assert any("streamed in slices of 16" in getattr(event, "text", "") for event in seen)
+    assert_close(adapters("adapters"), adapters("whole"), 1e-4)
+
+
+def only_streamed(_):
+    yield finetune.fit.Fit((1, 8), 1)
+
+
 @pytest.mark.exhaustive
 def test_two_ranks_train_as_one(grpo, tmp_path):
     grpo += ["--optimizer", "sgd", "--learning-rate", "0.1", "--beta", "0.1"]
     run("-m", "mlx_nn_utils", "lora", *grpo, "--adapter-path", "two", cwd=tmp_path, ranks=2)
     assert_close(adapters("two"), ours(*grpo), 1e-4)
+    Path("rewards.py").write_text(REWARDS.replace("return [sum", ONLY_ON_ONE_RANK + "return [sum"))
+    words = "-m", "mlx_nn_utils", "lora", *grpo, "--adapter-path", "failed"
+    assert run(*words, cwd=tmp_path, ranks=2).count("The run is saved") == 2
     for one, two in zip(metrics(), metrics("two"), strict=True):
         names = [name for name in one if re.search("reward|kl|loss", name)]
         assert [two[name] for name in names] == pytest.approx([one[n] for n in names], abs=1e-5)

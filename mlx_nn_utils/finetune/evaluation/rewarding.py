@@ -1,5 +1,7 @@
 """Judging a run whose model writes its own targets: by the reward, and by its greedy answers."""
 
+import gc
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,13 +12,13 @@ from ..data import Dataset, Encoded
 from ..events import Working, emit
 from ..fit import Inference
 from ..objectives import Key
-from ..objectives.rollouts import Rollouts
+from ..objectives.rollouts import MOST_SAMPLED, Rollouts
 from . import scoring
 
 if TYPE_CHECKING:
     from ..run import Run
 
-_MOST_EXPORTED_ROWS = 32
+_EXPORTED_ROWS, _EXPORTED_TOKENS = 32, 4096
 
 
 def questions(objective: Rollouts, split: str) -> list[tuple[list[int], str]]:
@@ -31,7 +33,8 @@ def judge(run: "Run", objective: Rollouts, split: str) -> tuple[dict[str, float 
     inference = scoring.fitted(run, objective, split)
     means = scoring.measure(inference, objective, split)
     rows = list(range(len(objective.sets[split])))
-    completed, scores = objective.reward(split, rows, _sample(inference, objective, split, rows, 0))
+    answers = [[each] for each in _sample(inference, objective, split, rows, heat=0)]
+    completed, scores = objective.reward(split, rows, answers)
     texts, rewards = [each.text.strip() for each in completed], scores.totals
     pairs = zip(texts, questions(objective, split), strict=True)
     matches = [text == expected for text, (_, expected) in pairs if expected]
@@ -44,23 +47,27 @@ def judge(run: "Run", objective: Rollouts, split: str) -> tuple[dict[str, float 
 
 
 def with_completions(run: "Run", objective: Rollouts, split: str) -> Dataset:
-    """Give some prompts of a split, each with one of the run's own completions as its targets."""
-    given = objective.prompts[split]
-    rows = np.random.RandomState(0).permutation(len(given))[:_MOST_EXPORTED_ROWS].tolist()
-    inference = scoring.fitted(run, objective, split)
-    sampled = _sample(inference, objective, split, rows, run.config.temperature)
-    pairs = ((given.tokens(row), each.tokens) for row, (each,) in zip(rows, sampled, strict=True))
-    sequences = ([Encoded(a + b, bytearray(len(a)) + b"\1" * len(b))] for a, b in pairs)
+    """Give as many prompts as an export needs, each with a completion of the run's as targets."""
+    given, sequences, size = objective.prompts[split], [], 0
+    rows = np.random.RandomState(0).permutation(len(given))[:_EXPORTED_ROWS].tolist()
+    sampled = _sample(scoring.fitted(run, objective, split), objective, split, rows, heat=1)
+    for row, completion in zip(rows, sampled, strict=True):
+        tokens = given.tokens(row) + completion.tokens
+        mask = bytearray(b"\1" * len(completion.tokens)).rjust(len(tokens), b"\0")
+        sequences.append([Encoded(tokens, mask)])
+        if (size := size + len(tokens)) >= _EXPORTED_TOKENS:
+            break
+    sampled.close()
+    gc.collect()  # The model must be gone.
     return Dataset(sequences, run.config.max_seq_length)
 
 
-@short_of_the_limit()
 def _sample(
-    inference: Inference, objective: Rollouts, split: str, rows: list[int], temperature: float
-) -> list[list[Completion]]:
-    sampled, size = list[list[Completion]](), inference.generating
-    for start in range(0, len(rows), size):
+    inference: Inference, objective: Rollouts, split: str, rows: list[int], heat: float
+) -> Generator[Completion, None, None]:
+    for start in range(0, len(rows), MOST_SAMPLED):
         emit(Working("Generating", start, len(rows)))
-        some, key = rows[start : start + size], Key(split, 0)
-        sampled += objective.sample(inference.model, inference.loss, some, key, 1, temperature)
-    return sampled
+        some, key = rows[start : start + MOST_SAMPLED], Key(split, 0)
+        with short_of_the_limit():
+            groups = objective.sample(inference.model, inference.loss, some, key, 1, heat)
+        yield from (completion for (completion,) in groups)

@@ -18,17 +18,17 @@ from ...training.step import TrainStep, planner_of
 from ..config import Config
 from ..events import Working, emit
 from ..model import pretrained
-from ..objectives.rollouts import Passes, Rollouts, side_by_side
+from ..objectives.rollouts import MOST_SAMPLED, Passes, Rollouts
 from ..optimizers import make_optimizer
 from ..ranks import most_of_ranks, rank_count
-from .choosing import Fit, budget_of, choose, rows_on_a_rank
+from .choosing import Fit, TooSmall, advised, budget_of, choose, rows_on_a_rank
 from .estimated import Estimated, Forecast, forecast
 from .inference import cache_bytes
 from .measured import Training
 from .placements import Placement, format_disk, placements
 from .steps import chunker_of, make_step
 
-_DIVISORS = (1, 2, 4, 8, 32)
+_DIVISORS = (1, 2, 4, 8)
 """What the head's chunks and all of the sizes below are divided by."""
 _SCORED, _PREFILL = 4, 512
 _LOGITS_COPIES = 6
@@ -58,6 +58,13 @@ def fit_sampling(
         room -= mx.get_active_memory() - before
         text += "\n" + format_disk(bytes_on_disk(model), mx.get_active_memory())
     chunker, optimizer = chunker_of(model), make_optimizer(config)
+    if fit.chunking[0] and STREAMED[0] not in chunker:
+        least = advised(
+            footprint.fixed, footprint.need(Fit((0, _DIVISORS[-1]), 1), footprint.length)
+        )
+        raise TooSmall(
+            f"This model's blocks cannot be streamed, so it needs --memory-budget {least}."
+        )
     chunker.apply(fit.chunking)
     objective.passes = footprint.passes(fit)
     step = _make_step(model, partial(objective.loss, chunker.loss), optimizer, config, room)
@@ -82,6 +89,7 @@ class _Sampling(Estimated):
     def __init__(self, model: Any, placement: Placement, objective: Rollouts, config: Config):
         super().__init__(model, placement, 1, objective.longest("train", "valid"))
         self._prompt, self._completion = objective.sizes("train", "valid")
+        self._group = config.num_generations
         step = _make_step(model, len, make_optimizer(config), config, 1)
         self._overhead, self._gradients = planner_of(step).overhead(), _gradient_bytes(model)
         self.fixed += step.state_bytes() + objective.held_bytes(model)
@@ -94,7 +102,7 @@ class _Sampling(Estimated):
     def passes(self, fit: Fit) -> Passes:
         """Give the sizes that ``fit`` stands for."""
         slices, divisor = fit.chunking
-        sizes = side_by_side(self.length), _PREFILL, _SCORED
+        sizes = MOST_SAMPLED, _PREFILL, _SCORED
         sampled, prefill, scored = (max(size // divisor, 1) for size in sizes)
         return Passes(sampled, prefill, scored, is_streamed=bool(slices))
 
@@ -120,7 +128,7 @@ class _Sampling(Estimated):
     def costs(self, fit: Fit) -> Costs:
         """Give the peak of one group. Its blocks are always recomputed, so no plan sees them."""
         rows, prompt, own = self.passes(fit).scored, self._prompt, self._completion
-        kept, work = self._pass(fit, 1, self.length)
+        kept, work = self._pass(fit)
         head = self._costs(Fit(fit.chunking, rows), own + 2, self._reads).head
         if fit.chunking[0]:
             peak = kept + max(work, head)
@@ -134,20 +142,21 @@ class _Sampling(Estimated):
             peak = held + int(max(work, chunk))
         return Costs([], peak + 3 * self._gradients, self._gradients, self._gradients)
 
-    def _pass(self, fit: Fit, rows: int, length: int) -> tuple[int, int]:
-        """Give what all blocks keep of so many rows if they are recomputed, and the peak of one."""
-        blocks = self._costs(Fit(fit.chunking, rows), length + 1, self._reads).blocks
+    def _pass(self, fit: Fit) -> tuple[int, int]:
+        """Give what all blocks keep of a whole row if they are recomputed, and the peak of one."""
+        blocks = self._costs(fit, self.length + 1, self._reads).blocks
         kept = (o.kept for block in blocks for way, o in block.options.items() if way != KEEP)
         return sum(kept), max(block.work for block in blocks)
 
     def _to_sample(self, fit: Fit) -> int:
         passes, vocabulary = self.passes(fit), self._estimate(1, self.length).vocabulary
         share, read = min(passes.prefill / self.length, 1), max(self._reads.values())
-        work = (self._pass(Fit((0, 1), 1), 1, self.length)[1] - read) * share + read
-        logits = 4 * vocabulary * passes.sampled * _LOGITS_COPIES + self._head_read
+        prefill = (self._pass(Fit((0, 1), 1))[1] - read) * share + read
+        caches, logits = passes.sampled * self._cache, 4 * vocabulary * passes.sampled
+        token = _LOGITS_COPIES * logits + 2 * caches / len(self._reads) + read
         # The prompts' own caches stay until they are joined, and the last one's for its other rows.
-        caches = (passes.sampled + passes.sampled // 2 + 1) * self._cache
-        return int(caches + _SLACK * (work + logits))
+        prompts = (-(-passes.sampled // self._group) + 1) * self._cache
+        return int(prompts + max(_SLACK * prefill, caches + _SLACK * token) + self._head_read)
 
 
 def _gradient_bytes(model: Any) -> int:

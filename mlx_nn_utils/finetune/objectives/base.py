@@ -10,6 +10,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from ..._mlx.limits import short_of_the_limit
@@ -64,9 +65,11 @@ class Objective(ABC):
         prefixes: What its rows share.
         batches_by_prefix: False in a run that was begun with its rows in another order.
         has_reference: Whether :meth:`prepare` must see the starting model, also in a mere test.
+        has_dropout: False if the loss compares passes, to which dropout would only add noise.
+        criterion: What validation goes by.
     """
 
-    has_reference = False
+    has_reference, has_dropout = False, True
     criterion = Criterion("loss")
 
     def __init__(self, config: Config, sources: Sources, tokenizer: Any, date: datetime.date):
@@ -95,6 +98,9 @@ class Objective(ABC):
 
     def set_mode(self, model: Any) -> Any:
         """Put a model that is in training mode into the mode that this objective trains in."""
+        for module in [] if self.has_dropout else model.modules():
+            if isinstance(module, nn.Dropout):
+                module.eval()
         return model
 
     def try_out(self) -> None:  # noqa: B027

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
@@ -23,7 +22,8 @@ from ..data import Indices
 from ..errors import Error
 from ..events import warn
 from .base import Arguments, Key
-from .rollouts import Group, Rollouts, Tally
+from .rollouts import Group, Rollouts
+from .tally import Tally
 
 _LONG_SILENCE = 10
 """The updates after which a reward that has never differed is worth a warning."""
@@ -61,16 +61,11 @@ class Grpo(Rollouts):
     is 1 and is never clipped.
     """
 
+    has_dropout = False
     _scorer: Scorer
     _start: Any = None
     """The trainable weights that the run started from, if there is a beta."""
     _tokens = 0
-
-    def set_mode(self, model: Any) -> Any:
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.eval()
-        return model
 
     def held_bytes(self, model: Any) -> int:
         return trees.nbytes(model.trainable_parameters()) if self._config.beta else 0

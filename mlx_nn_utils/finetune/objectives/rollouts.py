@@ -20,15 +20,17 @@ from ..data import Dataset, Indices, Rendered, Row, Source, Sources
 from ..data.prompts import PromptReader, Prompts
 from ..errors import Error
 from ..events import Working, emit
-from ..ranks import of_all_ranks, raising_together
+from ..ranks import raising_together
 from ..rewards import Completed, Progress, Rewards, Scores
 from .base import Criterion, Key, Objective
+from .tally import Tally
 
 _EPSILON = 1e-4
 _MADE_UP = "The answer is 42."
 _MOST_SAMPLES = 8
-_SAMPLED_TOKENS, _LEAST_SAMPLED, _MOST_SAMPLED = 2048, 8, 32
-"""The tokens of all rows that are sampled side by side, and the bounds on those rows."""
+
+MOST_SAMPLED = 8
+"""The completions that are sampled side by side, so that larger groups take no more memory."""
 
 
 class Passes(NamedTuple):
@@ -55,47 +57,6 @@ class Group(NamedTuple):
     advantages: NDArray[np.float64]
 
 
-class Tally:
-    """The sum and the count behind each mean, and the samples that came last."""
-
-    def __init__(self, sums: Any = (), samples: Sequence[dict[str, Any]] = ()) -> None:
-        self._sums: dict[str, tuple[float, float]] = dict(sums)
-        self.samples = list(samples)
-
-    def __add__(self, later: "Tally") -> "Tally":
-        both = Tally(self._sums, later.samples or self.samples)
-        for name, (total, count) in later._sums.items():
-            both.add(name, total, count)
-        return both
-
-    def add(self, name: str, total: Any, count: Any) -> None:
-        """Count ``count`` values, which add up to ``total``."""
-        before = self._sums.get(name, (0.0, 0.0))
-        self._sums[name] = before[0] + float(total), before[1] + float(count)
-
-    def add_each(self, name: str, values: Any) -> None:
-        """Count the values that are not NaN."""
-        self.add(name, np.nansum(values), np.count_nonzero(~np.isnan(values)))
-
-    def total(self, name: str) -> float:
-        """Give one sum."""
-        return self._sums[name][0]
-
-    def mean(self, name: str) -> float:
-        """Give one mean, which is NaN without values."""
-        total, count = self._sums[name]
-        return total / count if count else math.nan
-
-    def means(self) -> dict[str, float]:
-        """Give all."""
-        return {name: self.mean(name) for name in self._sums}
-
-    def of_all_ranks(self) -> "Tally":
-        """Add up each rank's, with the first one's samples."""
-        tallies = [Tally(*each) for each in of_all_ranks([self._sums, self.samples])]
-        return Tally(sum(tallies, Tally())._sums, tallies[0].samples)
-
-
 class Rollouts(Objective):
     """An objective whose targets the model writes itself.
 
@@ -110,7 +71,7 @@ class Rollouts(Objective):
     def __init__(self, config: Config, sources: Sources, tokenizer: Any, date: datetime.date):
         self._reader = PromptReader(tokenizer, date, config.max_seq_length)
         self.prompts: dict[str, Prompts] = {}
-        self.since_report, self._progress = Tally(), Progress()
+        self.since_report = Tally()
         super().__init__(config, sources, tokenizer, date)
 
     def encode(self, row: Row) -> Sequence[Rendered]:
@@ -160,14 +121,13 @@ class Rollouts(Objective):
     ) -> tuple[list[Group], Tally]:
         """Sample and reward this rank's rows. Give their groups, and the tally of all ranks."""
         config, own = self._config, rows[self._world.rank() :: self._world.size()].tolist()
-        if key.split == "train":
-            updates = -(-self.iterations // config.grad_accumulation_steps)
-            self._progress = Progress(key.number, updates, key.number / self.updates_per_epoch)
         groups, tally = list[Group](), Tally()
         with raising_together():
             sampled = self.sample(model, loss, own, key, config.num_generations, config.temperature)
             if own:
                 groups = self._judged(key.split, own, sampled, tally)
+        if key.split == "train":
+            self.remembered["updates"] = key.number + 1
         return groups, tally.of_all_ranks()
 
     def sample(
@@ -175,7 +135,7 @@ class Rollouts(Objective):
     ) -> list[list[Completion]]:
         """Give ``count`` completions for each row, at the temperature ``heat``."""
         prompts, passes = [self.prompts[key.split].tokens(row) for row in rows], self.passes
-        at_once = min(passes.sampled, side_by_side(self.longest(key.split)))
+        at_once = min(passes.sampled, MOST_SAMPLED)
         stops, loss = self.tokenizer.eos_token_ids, replace(loss, temperature=heat)
         sampler = Sampler(loss, make_prompt_cache, stops, at_once, passes.prefill)
         seeds = [self._seeds(key, row, count) for row in rows]
@@ -202,6 +162,13 @@ class Rollouts(Objective):
             ]
         ]
         return completed, self._rewards(completed, self._progress)
+
+    @property
+    def _progress(self) -> Progress:
+        if "train" not in self.sets:
+            return Progress()
+        done, size = self.remembered.get("updates", 0), self._config.grad_accumulation_steps
+        return Progress(done, -(-self.iterations // size), done / self.updates_per_epoch)
 
     @cached_property
     def _rewards(self) -> Rewards:
@@ -245,11 +212,6 @@ class Rollouts(Objective):
     def _read(self, split: str, sources: list[Source]) -> Dataset:
         self.prompts[split] = self._reader.read(split, sources)
         return self.prompts[split]
-
-
-def side_by_side(length: int) -> int:
-    """Give the most rows of this length that are sampled at once, however large the groups are."""
-    return min(max(_SAMPLED_TOKENS // length, _LEAST_SAMPLED), _MOST_SAMPLED)
 
 
 def _advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -59,7 +59,8 @@ class Run:
     def open(cls, path: str | PathLike[str], **options: Any) -> "Run":
         """Open a folder of adapters, also one that ``mlx_lm.lora`` wrote, or a file in one.
 
-        Nothing in the folder can turn on ``trust_remote_code`` or run code.
+        Nothing in the folder can turn on ``trust_remote_code`` or run code. Of its reward files,
+        only those are run that this user has trained this folder with.
 
         Args:
             path: The folder, such as ``adapters`` or ``adapters/best``, or a numbered copy.
