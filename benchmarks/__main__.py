@@ -26,6 +26,7 @@ GROUPS = (
     "learning",
     "offloading",
     "preferences",
+    "grpo",
     "export",
 )
 """The modules that have a ``run``. Keep each under 10 minutes on two cores."""

@@ -68,14 +68,21 @@ def test_finetune_lora_saves_adapters_that_mlx_lm_generates_from(ranks, two_bloc
     assert "" != texts[0] != texts[1]
 
 
-def test_grpo_raises_the_reward(tmp_path):
-    mlx_lm = pytest.importorskip("mlx_lm")
-    model = ROOT / "tests/stored/tiny-model"
-    options = "--model", model, "--steps", 10, "--group", 16, "--learning-rate", 5e-3
-    output = run(EXAMPLES / "grpo.py", *options, cwd=tmp_path)
-    ((first, last),) = re.findall(r"The reward went from ([\d.]+) to ([\d.]+\d)", output)
-    assert float(last) > 2 * float(first) > 0
-    mlx_lm.load(str(model), adapter_path=str(tmp_path / "adapters"))
+def test_the_grpo_example_rewards_only_the_right_digit():
+    reward = runpy.run_path(str(EXAMPLES / "grpo/reward.py"))["right_digit"]
+    completions = [[{"role": "assistant", "content": text}] for text in ("8", " 8", "1", "18")]
+    assert reward(completions=completions, answer=[8] * 4, prompts=[]) == [1, 1, 0, 0]
+
+
+@pytest.mark.exhaustive
+def test_grpo_makes_smol_lm_more_right_on_held_out_rows(smol_lm, tmp_path):
+    flags = "--train --train-mode grpo --max-completion-length 2 --iters 10 --learning-rate 1e-4"
+    places = "--model", smol_lm, "--data", EXAMPLES / "grpo", "--val-batches", 0
+    places += "--reward-funcs", f"{EXAMPLES}/grpo/reward.py:right_digit"
+    run("-m", "mlx_nn_utils", "lora", *flags.split(), *places, cwd=tmp_path)
+    output = run("-m", "mlx_nn_utils", "eval", cwd=tmp_path)
+    ((base, tuned),) = re.findall(r"^reward +([\d.]+) +([\d.]+)$", output, re.MULTILINE)
+    assert float(base) < 0.4 < 0.8 < float(tuned)
 
 
 @pytest.mark.exhaustive
