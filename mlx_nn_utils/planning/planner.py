@@ -93,7 +93,7 @@ class Planner(FixedPlan):
         is_plain = self._step.holds_gradients and _fits_in_any_order(self.plan, costs)
         has_room, is_plain = map(all, zip(*self._step.gathered([has_room, is_plain]), strict=True))
         if is_plain:
-            hooks = partial(keeping, self._model, ways)
+            hooks: Hooks = partial(keeping, self._model, ways)
         else:
             hooks = partial(following, self._model, ways, not has_room, reading=reading)
         # The very same object spares a compiled step the search for its state.

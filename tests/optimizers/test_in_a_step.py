@@ -1,6 +1,7 @@
 """The 8-bit optimizers under make_train_step."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
 from mlx.utils import tree_flatten, tree_map
@@ -17,6 +18,7 @@ from support import (
 
 from mlx_nn_utils import make_train_step
 from mlx_nn_utils.optimizers import Adam8bit, AdamW8bit
+from mlx_nn_utils.state import tracker
 from mlx_nn_utils.training.update.state import stays_finite
 
 OPTIONS = [{}, {"update_in_backward": True}, {"master_weights": True}]
@@ -156,3 +158,11 @@ def test_two_ranks_each_hold_half_and_resume_to_the_unsharded_bits(tmp_path):
         for share, whole, sharded, resumed in report:
             assert 0.4 < share < 0.6
             assert_close([sharded, resumed], [whole, whole], 0)
+
+
+def test_a_warm_step_does_not_search_for_the_8_bit_state_again(monkeypatch):
+    step = make_train_step(nn.Linear(64, 2), lambda m, x: m(x).square().mean(), AdamW8bit(1e-3))
+    searches, search = [], tracker.snapshot_of_call
+    monkeypatch.setattr(tracker, "snapshot_of_call", lambda *x: searches.append(1) or search(*x))
+    counts = [(step(mx.ones((4, 64))), len(searches))[1] for _ in range(5)]
+    assert 0 < counts[2] == counts[4]
