@@ -22,4 +22,4 @@ def positions_of(mask: mx.array, max_targets: int) -> mx.array | None:
     """Give flat positions among which are all of the mask's, or None if those would be all."""
     if max_targets >= mask.size:
         return None
-    return mx.argsort(1 - mask.flatten().astype(mx.int32))[: max(max_targets, 1)]
+    return mx.argsort((~mask).flatten().view(mx.uint8))[: max(max_targets, 1)]

@@ -3,7 +3,7 @@
 It knows the tokenizer, and neither the model nor the loss.
 """
 
-from .batching import Batcher, PrefixBatcher, with_fewest_widths
+from .batching import Batcher, PrefixBatcher, prefixes_worth_sharing, with_fewest_widths
 from .dataset import Dataset, Indices
 from .encoding import Encoder
 from .labelled import LabelledDataset
@@ -41,6 +41,7 @@ __all__ = [
     "each_row",
     "find_sources",
     "is_local",
+    "prefixes_worth_sharing",
     "require",
     "source_of_rows",
     "with_fewest_widths",

@@ -2,14 +2,20 @@
 
 import numpy as np
 
-from .dataset import Indices
-from .prefixes import Prefixes
+from .dataset import Dataset, Indices
+from .prefixes import RARE, Prefixes
 
 _RATIOS = (2.0, 1.6, 1.4, 1.3, 1.25, 1.2, 1.15, 1.1)
 """How far apart two widths may be, from the fewest shapes on."""
 
 _LITTLE, _LITTLE_FOR_SEVERAL = 0.12, 0.2
 """The padding that is not worth further widths; and that if each comes with several prefixes."""
+
+_WORTH_IT = 0.85
+"""Rows are sorted by prefixes only if that leaves no more than this part of the work."""
+
+_REMEMBERED = 0.3
+"""The part of a prefix's work that the frozen blocks usually have. One row spares no more."""
 
 _SAMPLED_BATCHES = 1000
 
@@ -23,6 +29,7 @@ class Batcher:
     Attributes:
         widths: They ascend, and are at least ``ratio`` apart.
         padding: The part of all positions that is padding, in a typical epoch.
+        work: The positions that such an epoch computes, for each token.
     """
 
     def __init__(self, lengths: Indices, size: int, ratio: float) -> None:
@@ -40,7 +47,7 @@ class Batcher:
         longest = np.maximum.reduceat(lengths[order], starts)
         heights = np.diff(starts, append=len(order))
         positions = self.widths[np.searchsorted(self.widths, longest)] @ heights
-        self.padding = float(1 - lengths.sum() / positions)
+        self.padding, self.work = float(1 - lengths.sum() / positions), positions / lengths.sum()
 
     def __len__(self) -> int:
         return -(-len(self._lengths) // self._size)
@@ -86,10 +93,12 @@ class PrefixBatcher(Batcher):
         little = _LITTLE if np.count_nonzero(prefixes.lengths) == 1 else _LITTLE_FOR_SEVERAL
         self._own = with_fewest_widths(self._costs[shared > 0], size, little)
         batches = self.epoch(0, 0)[:_SAMPLED_BATCHES]
-        widths = [self.width(rows) for rows in batches]
-        positions = sum(width * len(rows) for width, rows in zip(widths, batches, strict=True))
-        self.widths = np.unique(widths)
-        self.padding = float(1 - lengths[np.concatenate(batches)].sum() / positions)
+        heights, widths, starts = np.array(
+            [(len(rows), self.width(rows), prefixes.of_batch(rows)) for rows in batches]
+        ).T
+        tokens = lengths[np.concatenate(batches)].sum()
+        self.widths, self.padding = np.unique(widths), float(1 - tokens / (heights @ widths))
+        self.work = (heights @ widths - np.maximum(heights - 1, _REMEMBERED) @ starts) / tokens
 
     def width(self, rows: Indices) -> int:
         shared = self._prefixes.of_batch(rows)
@@ -107,3 +116,22 @@ class PrefixBatcher(Batcher):
         left, grouped = order[is_left], order[~is_left]
         grouped = grouped[np.lexsort((own[grouped], groups[~is_left]))]
         return np.concatenate([grouped, left[np.argsort(whole[left], kind="stable")]])
+
+
+def prefixes_worth_sharing(dataset: Dataset, limits: Indices, size: int) -> Prefixes | None:
+    """Give all prefixes, or only the one of all rows, or none: whichever spares enough work.
+
+    Rows that are sorted by their prefix are less alike in length, and so need more padding.
+    """
+    count, lengths = len(dataset), dataset.lengths
+    least_rows = max(min(size, count) if size > 1 else count // RARE, 2)
+    if not (every := Prefixes(dataset, limits, least_rows)):
+        return None
+    choices = [every]
+    if 0 < every.lengths[0] < every.lengths[-1]:
+        choices.insert(0, Prefixes(dataset, np.minimum(limits, every.lengths[0]), least_rows))
+    best, work = None, with_fewest_widths(lengths, size).work
+    for choice in filter(None, choices):
+        if (own := PrefixBatcher(lengths, size, choice).work) <= _WORTH_IT * work:
+            best, work = choice, own
+    return best

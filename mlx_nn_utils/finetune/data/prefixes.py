@@ -10,6 +10,9 @@ from .dataset import Dataset, Indices
 LEAST_PREFIX = 32
 """Fewer positions do not pay for the second call of each block."""
 
+RARE = 32
+"""A prefix that fewer than one in so many rows have is not worth remembering."""
+
 _STEP = 16
 _LEAST_GAIN = 0.25
 """The part of what is left of its rows that a prefix must cover. Less is not worth sorting for."""

@@ -31,6 +31,7 @@ from ..data import (
     Row,
     Source,
     Sources,
+    prefixes_worth_sharing,
     with_fewest_widths,
 )
 from ..events import Working, emit, muted
@@ -223,13 +224,10 @@ class Objective(ABC):
         return None
 
     def _find_prefixes(self, split: str) -> Prefixes | None:
-        dataset = self.sets[split]
         if not self.batches_by_prefix or (limits := self._most_shared(split)) is None:
             return None
         size = self._rows_of_an_update if split == "train" else self._config.batch_size
-        # A single row shares nothing but what is remembered of a frequent prefix.
-        least = max(len(dataset) // 32, 2) if size == 1 else size if split == "train" else 2
-        return Prefixes(dataset, limits, min(least, max(len(dataset), 2)))
+        return prefixes_worth_sharing(self.sets[split], limits, size)
 
     @property
     def _rows_of_an_update(self) -> int:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from ...lm.losses import NextTokenLoss
@@ -26,6 +25,7 @@ from .preference_losses import LOSSES
 class Preferences(Objective):
     """A row is a pair: its tokens, the mask of those after the shared ones, and its reference."""
 
+    has_dropout = False  # It would only add noise to the margins.
     _answers, _rows_are = 2, "pairs"
     _references: dict[str, Any]
     """For each split, the starting model's two log-probabilities of each row; NaN until known."""
@@ -67,13 +67,6 @@ class Preferences(Objective):
 
     def tokens_in(self, result: StepResult) -> int:
         return round(float(result.metrics["tokens"]) * float(result.weight))
-
-    def set_mode(self, model: Any) -> Any:
-        """Turn dropout off. It would only add noise to the margins."""
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.eval()
-        return model
 
     def prepare(self, model: Any, loss: NextTokenLoss, is_start: bool) -> None:
         self.verify_sharing(model)

@@ -12,10 +12,10 @@ from ...lm.prefixes.frozen import Prefix, remembered
 from ...lm.prefixes.sharing import Sharing
 from ...state.boundary import Opaque
 from ..data import Indices, Prefixes
+from ..data.prefixes import RARE
 from ..events import Working, emit, warn
 
-_MOST_REMEMBERED, _LEAST_SHARE = 16, 1 / 32
-"""Only so many prefixes are remembered, and only those of such a share of the rows."""
+_MOST_REMEMBERED = 16
 
 
 class SharedPrefixes(Opaque):
@@ -39,7 +39,7 @@ class SharedPrefixes(Opaque):
         """List the tokens of the training prefixes that are worth remembering."""
         if not (found := self.of("train")):
             return []
-        least = _LEAST_SHARE * len(found.groups)
+        least = len(found.groups) / RARE
         groups = [rows for rows in found.members()[:_MOST_REMEMBERED] if len(rows) >= least]
         return [found.tokens(rows, found.shared[rows[0]]) for rows in groups]
 

@@ -5,7 +5,14 @@ import pytest
 
 pytest.importorskip("mlx_nn_utils.finetune")
 
-from mlx_nn_utils.finetune.data import Dataset, Encoded, PrefixBatcher, Prefixes, with_fewest_widths
+from mlx_nn_utils.finetune.data import (
+    Dataset,
+    Encoded,
+    PrefixBatcher,
+    Prefixes,
+    prefixes_worth_sharing,
+    with_fewest_widths,
+)
 
 
 def mixed(count):
@@ -50,7 +57,7 @@ def with_prefixes(seed, sizes=(40, 25, 11), loners=9):
 
 def batcher_of(rows, size):
     dataset = dataset_of(rows)
-    found = Prefixes(dataset, dataset.lengths - 3, size)
+    found = prefixes_worth_sharing(dataset, dataset.lengths - 3, size)
     return found, found and PrefixBatcher(dataset.lengths, size, found)
 
 
@@ -80,6 +87,16 @@ def test_what_is_not_worth_sharing_changes_no_batch():
     assert not batcher_of([[1] * 24 + row[:9] for row in own], 4)[0]
     assert not batcher_of([[1] * 40 + row for row in own], 4)[0]
     assert not batcher_of(own * 8, 4)[0]
+
+
+def test_nested_prefixes_that_would_add_as_much_padding_are_not_sorted_by():
+    random = np.random.RandomState(0)
+    text, sizes = random.randint(2, 99, 400).tolist(), random.lognormal(3, 1, (256, 2)).astype(int)
+    rows = [[*text[: a + 9], 0, *text[: b + 9]] for a, b in sizes.clip(0, 300)]
+    dataset = dataset_of(rows)
+    assert Prefixes(dataset, dataset.lengths - 3, 4)
+    assert not batcher_of(rows, 4)[0]
+    assert batcher_of([[1] * 200 + row for row in rows], 4)[0].lengths.tolist() == [208]
 
 
 def test_a_long_prefix_within_a_common_one():
