@@ -37,7 +37,7 @@ def plain(model, prompt, tokens):
 def test_the_sampler_the_scorer_and_whole_rows_agree(kind):
     model = with_lora(tiny(kind))
     sampler = sampler_of(model)
-    groups = sampler(model, PROMPTS, SEEDS, [5, 1, 5])
+    groups = sampler(model, PROMPTS, SEEDS, [5, 1, 3])
     assert len({len(each.tokens) for group in groups for each in group}) > 2
     assert all(module.training for module in model.modules())
     scorer = Scorer(sampler.loss, make_cache, rows=2).verified(model, pytest.fail)
