@@ -61,7 +61,9 @@ def mlx_lm(flags: Sequence[str]) -> Command:
 
 def mlx_lm_lora(flags: Sequence[str]) -> Command:
     report = r"^(?:Iter \d+: loss|Loss:) ([^\s,]+)"
-    return Command("mlx-lm-lora", ["mlx_lm_lora", "train", *flags], report, is_optional=True)
+    config = ["--config", str(Path(__file__).with_name("mlx_lm_lora.yaml"))]
+    arguments = ["mlx_lm_lora", "train", *flags, *config]
+    return Command("mlx-lm-lora", arguments, report, is_optional=True)
 
 
 def unsloth(flags: Sequence[str]) -> Command:
@@ -71,8 +73,7 @@ def unsloth(flags: Sequence[str]) -> Command:
 
 def every_trainer(flags: Sequence[str]) -> list[Command]:
     """Give all four, for flags that they share."""
-    config = ["--config", str(Path(__file__).with_name("mlx_lm_lora.yaml"))]
-    return [ours(flags), mlx_lm(flags), mlx_lm_lora([*flags, *config]), unsloth(flags)]
+    return [ours(flags), mlx_lm(flags), mlx_lm_lora(flags), unsloth(flags)]
 
 
 class CommandError(RuntimeError):
