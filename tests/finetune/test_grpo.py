@@ -206,7 +206,7 @@ def test_patience_goes_by_the_reward(config):
 def test_a_reward_that_never_differs_costs_no_backward_pass_and_is_blamed(
     beta, grpo, capsys, monkeypatch
 ):
-    monkeypatch.delattr("mlx_nn_utils.lm.completions.Scorer.zero_with_gradient")
+    monkeypatch.delattr("mlx_nn_utils.lm.prefixes.completions.Scorer.zero_with_gradient")
     grpo[grpo.index("rewards.py:even")] = "rewards.py:same"
     sizes = "--iters 11 --val-batches 0 --batch-size 1 --max-completion-length 1"
     assert "The reward is why" in refusal(capsys, *grpo, *sizes.split(), "--beta", beta)

@@ -10,7 +10,7 @@ import pytest
 from language_models import KINDS, VOCABULARY, assert_agree, tiny, with_lora
 
 from mlx_nn_utils import lm, opaque
-from mlx_nn_utils.lm.completions import Scorer
+from mlx_nn_utils.lm.prefixes.completions import Scorer
 from mlx_nn_utils.lm.sampling import Sampler
 from mlx_nn_utils.modules.hooks import Level, hooked
 

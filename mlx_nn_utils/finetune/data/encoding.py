@@ -6,11 +6,11 @@ from itertools import islice
 from typing import Any
 
 from ..config import Config
-from . import formats, labels, pairs
 from .chat.rendering import CLOSED, READY_MADE, Renderer
 from .chat.targets import STOPPED
 from .chat.template import Template, shared
-from .messages import REASONING, Chat
+from .forms import formats, labels, pairs
+from .forms.messages import REASONING, Chat
 from .rows import BadRow, Row
 from .tokenizing import BatchTokenizer, Encoded, Plain, Rendered, Templated
 

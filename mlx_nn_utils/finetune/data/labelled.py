@@ -11,7 +11,7 @@ from .. import events
 from ..config import Config
 from .dataset import Dataset, Indices
 from .encoding import Encoder
-from .labels import labels_of
+from .forms.labels import labels_of
 from .rows import BadRow, Row
 from .sources import Source
 from .tokenizing import Encoded, Rendered

@@ -11,10 +11,10 @@ from .. import events
 from ..errors import Error
 from .chat.omissions import check_omissions, check_roles
 from .chat.template import Template
-from .columns import MEDIA
 from .dataset import Dataset
-from .formats import columns_found, mode_hint
-from .messages import Chat, chat_of, turns
+from .forms.columns import MEDIA
+from .forms.formats import columns_found, mode_hint
+from .forms.messages import Chat, chat_of, turns
 from .rows import BadRow, Row, is_blank, usual_name
 from .sources import Source, each_row
 from .tokenizing import Encoded, Plain, Rendered, Templated

@@ -11,7 +11,7 @@ from .. import events
 from ..config import Config
 from ..errors import Error, refusing
 from . import files
-from .columns import Spelling
+from .forms.columns import Spelling
 from .rows import BadRow, Features, Row, is_blank, is_nan
 
 SPLITS = ("train", "valid", "test")

@@ -13,8 +13,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from ... import trees
 from ..._mlx.handles import alias
 from ..._mlx.limits import short_of_the_limit
-from ...lm.completions import Scorer
 from ...lm.losses import NextTokenLoss
+from ...lm.prefixes.completions import Scorer
 from ...modules.parameters import swapped_parameters
 from ...state.boundary import Opaque
 from ...training.step import StepResult

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..columns import MEDIA, THOUGHTS, is_within
-from ..messages import MARKS, REASONING, ROLES, Chat, Message
+from ..forms.columns import MEDIA, THOUGHTS, is_within
+from ..forms.messages import MARKS, REASONING, ROLES, Chat, Message
 from ..rows import BadRow, Row, is_blank, usual_name
 from .template import ASKING, MARK, Template, mark, with_calls, with_mark
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from transformers.utils import chat_template_utils
 
-from ..messages import Chat
+from ..forms.messages import Chat
 from ..rows import BadRow, Row
 from .omissions import check_omissions, check_roles
 from .replies import Span

@@ -14,7 +14,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..messages import Chat
+from ..forms.messages import Chat
 from ..rows import BadRow
 from .template import MARK, Template, mark, shared, with_mark
 

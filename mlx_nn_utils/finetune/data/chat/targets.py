@@ -7,7 +7,7 @@ so nothing else is generated before it. Earlier replies keep the template's clos
 will have it, but it is no target: a model cannot tell which reply is the last.
 """
 
-from ..messages import Chat
+from ..forms.messages import Chat
 from ..rows import BadRow, Row
 from .replies import Span, Trace
 from .template import Template

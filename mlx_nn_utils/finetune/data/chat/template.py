@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..messages import Chat, Message
+from ..forms.messages import Chat, Message
 from ..rows import BadRow
 
 MARK = re.compile(r"qzMARK(\d+)KRAMzq")

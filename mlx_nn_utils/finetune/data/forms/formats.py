@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..rows import BadRow, NoReplies, Row, from_json, is_blank, usual_name
 from .columns import VERDICTS, check_unused, has_input
 from .messages import Chat, Message, chat_of, turns
-from .rows import BadRow, NoReplies, Row, from_json, is_blank, usual_name
 
 JOINED = "have their input after the instruction"
 

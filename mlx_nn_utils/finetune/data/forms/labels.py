@@ -1,9 +1,9 @@
 """Reading a row whose answer is labelled good or bad."""
 
+from ..rows import BadRow, Row, is_blank, usual_name
 from . import formats, pairs
 from .columns import BAD, VERDICTS
 from .messages import Chat, turns
-from .rows import BadRow, Row, is_blank, usual_name
 
 _GOOD = {"true", "1", "1.0", "yes", "good", "chosen", "desirable"}
 

@@ -2,11 +2,11 @@
 
 import re
 
-from .chat.template import shared
+from ..chat.template import shared
+from ..rows import BadRow, Row, is_blank, usual_name
 from .columns import check_unused, is_within
 from .formats import JOINED, input_key, instruction, of_another_mode
 from .messages import Chat, Message, chat_of, turns
-from .rows import BadRow, Row, is_blank, usual_name
 
 _SIDES = ("chosen", "rejected")
 _OTHER_PROMPTS = ("instruction", "question", "query", "input")

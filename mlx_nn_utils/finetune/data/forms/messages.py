@@ -5,7 +5,7 @@ import math
 import unicodedata
 from typing import Any, NamedTuple
 
-from .rows import MAX_TURNS, BadRow, Row, from_json, is_blank, usual_name
+from ..rows import MAX_TURNS, BadRow, Row, from_json, is_blank, usual_name
 
 Message = dict[str, Any]
 

@@ -17,16 +17,16 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import trees
-from .._mlx.handles import node_id
-from .._mlx.nodes import Arrays, own_node, zeros
-from ..engine.region import Region, repoint
-from ..engine.tape import Tape
-from ..modules.hooks import Level, hooked
-from ..state.boundary import Opaque
-from .caches import parts_of
-from .losses import NextTokenLoss
-from .probing import blocks_of, differ, probing
+from ... import trees
+from ..._mlx.handles import node_id
+from ..._mlx.nodes import Arrays, own_node, zeros
+from ...engine.region import Region, repoint
+from ...engine.tape import Tape
+from ...modules.hooks import Level, hooked
+from ...state.boundary import Opaque
+from ..caches import parts_of
+from ..losses import NextTokenLoss
+from ..probing import blocks_of, differ, probing
 
 Tokens = Sequence[int]
 Term = Callable[[list[int], mx.array], mx.array]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from .rows import Features, Row, is_blank, usual_name
+from ..rows import Features, Row, is_blank, usual_name
 
 _READ = {"prompt", "completion", "messages", "text", "conversations", "chosen", "rejected"}
 _READ |= {"instruction", "input", "output", "history", "system", "system_prompt", "tools"}
