@@ -225,9 +225,10 @@ def test_the_budget_and_the_dry_run_know_of_the_prefix(long_prefix, capsys, monk
         return max(line.get("peak_memory", 0) for line in metrics()), estimate, text
 
     peak, estimate, text = peaks()
-    assert re.search(r"1 prefix\(es\) of \d+ tokens, in 100% of the rows", text)
+    assert len(re.findall(r"100% of the rows start with 1 shared prefix", text)) == 2
     monkeypatch.setattr(Objective, "_find_prefixes", lambda *_: None)
-    whole_peak, whole_estimate, _ = peaks()
+    whole_peak, whole_estimate, text = peaks()
+    assert "No prefix" in text
     assert peak < 0.5 * whole_peak
     assert estimate < 0.5 * whole_estimate
 

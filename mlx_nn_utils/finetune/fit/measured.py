@@ -112,9 +112,14 @@ class _Measured(Footprint):
             spare = budget_of(self._config) - most_of_ranks(self.fixed + self._last_need)
             prefix_room = spare // PREFIX_PART
         planner = planner_of(self._step(fit))
-        if used := self._objective.prefixes.remember(self._model, prefix_room):
+        prefixes = self._objective.prefixes
+        if prefixes.of("train") and prefixes.sharing.hooks:
+            lines.append(f"{prefixes.describe()} A batch computes its prefix once.")
+        if used := prefixes.remember(self._model, prefix_room):
             self.fixed, planner.budget = self.fixed + used, planner.budget - used
-            lines.append(f"Prefixes: {in_mib(used)} keep what the frozen blocks make of them.")
+            lines.append(
+                f"The frozen blocks compute it only once in all, which takes {in_mib(used)}."
+            )
         if self.placement.is_on_disk:
             self.need(fit, self.length)
             keep_in_memory(
@@ -153,9 +158,11 @@ class _Measured(Footprint):
 
     def _estimated_costs(self) -> Costs | None:
         rows = rows_on_a_rank(self._config) * self._objective.sets["train"].sequences
+        prefix = self._objective.least_prefix(self.length)
+        shared = prefix.length if prefix and self._objective.prefixes.sharing.hooks else 0
         before = snapshot_of_data(self._model)
         try:
-            return Estimate(self._model, rows, self.length - 1).costs((0, 1), {})
+            return Estimate(self._model, rows, self.length - 1).costs((0, 1), {}, 0, shared)
         except Exception:  # Then it is measured.
             return None
         finally:

@@ -193,7 +193,7 @@ class Objective(ABC):
     def describe_batches(self) -> str:
         """Say how the training rows are padded."""
         count, padding = len(self.batcher.widths), self.batcher.padding
-        return f"Batches: {count} width(s), {padding:.0%} padding.{self.prefixes.describe()}"
+        return f"Batches: {count} width(s), {padding:.0%} padding. {self.prefixes.describe()}"
 
     @short_of_the_limit()
     def measure(self, model: Any, loss: NextTokenLoss, split: str) -> dict[str, float]:

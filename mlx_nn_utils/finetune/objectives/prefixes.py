@@ -72,10 +72,10 @@ class SharedPrefixes(Opaque):
     def describe(self) -> str:
         """Say what the training rows share."""
         if not (found := self.of("train")):
-            return ""
+            return "No prefix is common to enough rows to be worth computing once."
         least, most = found.shared[found.shared > 0].min(), found.shared.max()
         lengths = f"{least:,} to {most:,}" if least < most else f"{most:,}"
         return (
-            f" {found.groups.max():,} prefix(es) of {lengths} tokens, in "
-            f"{(found.shared > 0).mean():.0%} of the rows, run once for a batch."
+            f"{(found.shared > 0).mean():.0%} of the rows start with {found.groups.max():,} shared "
+            f"prefix(es) of {lengths} tokens."
         )

@@ -8,6 +8,7 @@ from templates import chat
 from mlx_nn_utils.finetune.events import Noted, listening
 
 EARLIER, ANN = SKY + chat(("user", "Who?")), chat(("assistant", "Ann"))
+THUMBS = "Thumbs Up", "thumbs_down"
 ROW = {"prompt": "Who?", "completion": "Ann", "label": False}
 PAIR = {"prompt": "Who?", "chosen": "Ann", "rejected": "Abe"}
 
@@ -49,7 +50,8 @@ def test_a_model_without_a_template_takes_the_two_texts():
 
 
 @pytest.mark.parametrize(
-    "labels", [(True, False), (1, 0), (1.0, -1.0), ("TRUE", "FALSE"), (" yes", "No"), ("1", "-1")]
+    "labels",
+    [(True, False), (1, 0), (1.0, -1.0), ("TRUE", "FALSE"), (" yes", "No"), ("1", "-1"), THUMBS],
 )
 @pytest.mark.parametrize("suffix", ["csv", "parquet", None])
 def test_labels_are_read_as_people_save_them(labels, suffix, tmp_path):
@@ -135,6 +137,25 @@ def test_rows_of_one_label_are_warned_of(labels, count):
 def test_rows_of_another_mode_name_that_mode(row, right, wrong):
     for mode in wrong:
         assert f"--train-mode {right}" in refusal(row, train_mode=mode)
+
+
+def test_columns_under_other_names_are_not_taken_for_another_mode():
+    rows = {"orpo": {"prompt": "Who?", "good": "Ann", "bad": "Bob"}}
+    rows["kto"] = {"prompt": "Who?", "response": "Ann", "rating": 1}
+    for mode, row in rows.items():
+        text = refusal(row, train_mode=mode)
+        assert "Give the columns those names" in text
+        assert "use --train-mode" not in text
+        assert "In a table" not in text
+
+
+@pytest.mark.parametrize(("label", "count"), [("negative", 1), (3, 1), (True, 0), ("ann", 0)])
+def test_imitating_rows_whose_label_may_be_bad_is_warned_of(label, count):
+    assert "--train-mode kto" in refusal(ROW | {"label": THUMBS[1]})
+    events = []
+    with listening([events.append]):
+        read(ROW | {"label": label}, "SmolLM2")
+    assert sum(isinstance(x, Noted) and "label that is ignored" in x.text for x in events) == count
 
 
 def test_grpo_names_the_mode_of_rows_without_a_prompt():

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..rows import Features, Row, is_blank, usual_name
 
-_READ = {"prompt", "completion", "messages", "text", "conversations", "chosen", "rejected"}
-_READ |= {"instruction", "input", "output", "history", "system", "system_prompt", "tools"}
-_READ |= {"question", "query", "response", "context", "functions"}
+READ = {"prompt", "completion", "messages", "text", "conversations", "chosen", "rejected"}
+READ |= {"instruction", "input", "output", "history", "system", "system_prompt", "tools"}
+READ |= {"question", "query", "response", "context", "functions"}
 """Those that some form reads."""
 
 _SYSTEM = {"system", "system_prompt", "systemprompt", "system_message", "system_instruction"}
@@ -26,7 +26,14 @@ MEDIA = {
 }
 _SETTINGS = {"chat_template_kwargs", "loss_mask", "completion_mask", "assistant_masks", "mask"}
 VERDICTS = {"label", "kto_tag"}
+GOOD = {"true", "1", "1.0", "yes", "good", "chosen", "desirable", "\N{THUMBS UP SIGN}"}
 BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable"}
+GOOD |= {f"thumbs{gap}up" for gap in ("", *" _-")}
+BAD |= {f"thumbs{gap}down" for gap in ("", *" _-")} | {"\N{THUMBS DOWN SIGN}"}
+_UNKNOWN_LABEL = (
+    "have a label that is ignored, so their replies are learnt as good ones. If it marks bad "
+    "replies, make it true or false, and add --train-mode kto"
+)
 
 _SHORT = 8
 """Fewer characters are part of another text by chance, unless they are a word of it."""
@@ -38,7 +45,7 @@ class Spelling:
     """Gives known columns their usual names, whatever their case and the spaces around them."""
 
     def __init__(self, features: Features) -> None:
-        self._usual = {usual_name(name): name for name in (*_READ, *features)}
+        self._usual = {usual_name(name): name for name in (*READ, *features)}
         self._right = set[str]()
 
     def usual(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -81,6 +88,8 @@ def check_unused(row: Row, used: Collection[str], prompts: Sequence[str], reply:
             fault = f"{key!r} is {value!r}, so this reply is not one to learn"
             cure = "Add --train-mode kto, or remove such rows"
             row.drop(key, fault, cure, "learn their replies as if they were good")
+        elif name in VERDICTS and "chosen" not in used and _may_be_bad(word, reply):
+            row.remarks.add(_UNKNOWN_LABEL)
         elif name in _PROMPTS or name in _OTHER_TEXT:
             texts = prompts if name in _PROMPTS else [*prompts, reply]
             is_chosen = row.config.text_feature in used  # The user has named the one column.
@@ -135,6 +144,11 @@ def _is_bad(verdict: str, reply: str) -> bool:
     return (
         verdict in BAD and verdict != reply.strip().lower() and (bool(reply) or verdict == "false")
     )
+
+
+def _may_be_bad(verdict: str, reply: str) -> bool:
+    verdict = verdict.strip().lower()
+    return bool(reply) and verdict not in GOOD and verdict not in reply.lower()
 
 
 def _is_copy(row: Row, name: str, text: str, reply: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..rows import BadRow, NoReplies, Row, from_json, is_blank, usual_name
-from .columns import VERDICTS, check_unused, has_input
+from .columns import READ, VERDICTS, check_unused, has_input
 from .messages import Chat, Message, chat_of, turns
 
 JOINED = "have their input after the instruction"
@@ -61,15 +61,19 @@ def form_of(row: Row) -> tuple[str, ...]:
     for keys in forms:
         if first.keys() >= set(keys):
             return keys
+    if row.config.train_mode == "kto":
+        forms.remove((text,))
     wanted = "; ".join(" and ".join(map(repr, keys)) for keys in forms)
     hint = "For other names, set prompt_feature and completion_feature in --config"
-    raise BadRow(f"a row needs one of: {wanted}. {columns_found(row)}. {hint}{mode_hint(row)}")
+    hint = mode_hint(row) + f". {hint}" * ("chosen" not in row.first)
+    raise BadRow(f"a row needs one of: {wanted}. {columns_found(row)}{hint}")
 
 
 def of_another_mode(row: Row, wanted: str) -> BadRow:
     """Give the error for a row that lacks the ``wanted`` columns of the run's mode."""
     mode = row.config.train_mode
-    return BadRow(f"--train-mode {mode} needs {wanted}. {columns_found(row)}{mode_hint(row)}")
+    hint = mode_hint(row) or ". Give the columns those names"
+    return BadRow(f"--train-mode {mode} needs {wanted}. {columns_found(row)}{hint}")
 
 
 def mode_hint(row: Row) -> str:
@@ -80,6 +84,8 @@ def mode_hint(row: Row) -> str:
         modes, what = ["dpo", "orpo", "simpo"], "pairs"
     elif not VERDICTS.isdisjoint(map(usual_name, names)):
         modes, what = ["kto"], "answers that are labelled good or bad"
+    elif mode not in ("sft", "grpo") and not names <= {*READ, *row.features, "answer"}:
+        return ""  # The others may be what the mode needs, under other names.
     elif names & {completion, chat, text, "conversations", "output", "response"}:
         modes, what = ["sft"], "examples to imitate"
     elif prompt in names:
@@ -95,7 +101,9 @@ def columns_found(row: Row) -> str:
     names = [name[:60] for name in row.values][:20]
     if len(names) == 1 and any(separator in names[0] for separator in ",;\t|"):
         return f"This one has {names}. A .csv file is separated by commas, and a .tsv file by tabs"
-    return f"This one has {names}. In a table, the first row must name the columns"
+    has_header = not READ.isdisjoint(names)
+    header = ". In a table, the first row must name the columns" * (not has_header)
+    return f"This one has {names}{header}"
 
 
 def input_key(row: Row) -> str | None:

@@ -2,10 +2,8 @@
 
 from ..rows import BadRow, Row, is_blank, usual_name
 from . import formats, pairs
-from .columns import BAD, VERDICTS
+from .columns import BAD, GOOD, VERDICTS
 from .messages import Chat, turns
-
-_GOOD = {"true", "1", "1.0", "yes", "good", "chosen", "desirable"}
 
 
 def parse(row: Row) -> list[Chat] | list[str]:
@@ -40,7 +38,7 @@ def labels_of(row: Row) -> list[int]:
 
 
 def _label(key: str, value: object) -> int:
-    if (word := str(value).strip().lower()) in _GOOD:
+    if (word := str(value).strip().lower()) in GOOD:
         return 1
     if word in BAD:
         return -1 if word.startswith("-") else 0
