@@ -27,6 +27,7 @@ from .option_types import (
     Switch,
     Text,
     Whole,
+    reward_name,
 )
 
 Optimizer = Literal["adam", "adamw", "muon", "sgd", "adafactor", "adam8bit", "adamw8bit"]
@@ -278,7 +279,7 @@ class Config(_Frozen):
         if self.train_mode != "sft" and self.mlx_lm_batches:
             yield "mlx-lm has batches only for --train-mode sft. Leave --mlx-lm-batches out."
         if self.train_mode == "sft" and self.beta != Config.model_fields["beta"].default:
-            yield "--beta has no effect without --train-mode dpo. Add that, or leave it out."
+            yield "--beta has no effect in sft. Add --train-mode dpo or another, or leave it out."
         if self.train_mode != "grpo" and not self.beta:
             yield f"--train-mode {self.train_mode} needs a --beta above 0. Raise it."
         for name in GRPO_OPTIONS if self.train_mode != "grpo" else ():
@@ -323,6 +324,19 @@ def with_reward_funcs(config: Config, functions: Any) -> Config:
     listed = [functions] if callable(functions) or isinstance(functions, str) else list(functions)
     checked = Config(train_mode="grpo", reward_funcs=listed).reward_funcs
     return config.model_copy(update={"reward_funcs": checked})
+
+
+def weights_by_name(saved: Config, functions: tuple[Any, ...]) -> tuple[float, ...]:
+    """Give each of ``functions`` the weight that the one of its name has in a saved run."""
+    old, new = (list(map(reward_name, each)) for each in (saved.reward_funcs, functions))
+    if old == new or not saved.reward_weights:
+        return saved.reward_weights
+    if not all(old.count(name) == 1 for name in new):
+        raise Error(
+            f"The run has weights for the reward functions {', '.join(old)}. Name those, or pass "
+            "--reward-weights too. In Python, pass both to Run.open."
+        )
+    return tuple(saved.reward_weights[old.index(name)] for name in new)
 
 
 def flag(name: str) -> str:

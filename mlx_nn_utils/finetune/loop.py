@@ -50,7 +50,7 @@ class Loop:
             self._reports.trained(state.iteration)
             # See Note [The last update].
             self._save(is_final=False, with_checkpoint=state.updates * size <= state.iteration)
-            error.args = (f"{error} The run is saved: mend that, and add --resume to go on.",)
+            error.args = (f"{error} The run is saved: mend the function, and add --resume.",)
             raise
 
     def _run(self) -> None:

@@ -69,6 +69,11 @@ def function_name(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
+def reward_name(entry: Any) -> str:
+    """Name a reward function, whether it is given itself, as ``file.py:function``, or as stored."""
+    return function_name(entry) if callable(entry) else str(entry).strip("<>").rpartition(":")[2]
+
+
 def _function_names(functions: tuple[Any, ...]) -> list[str]:
     """JSON holds no code, so a callable leaves only its name, between < and >."""
     return [f"<{function_name(each)}>" if callable(each) else each for each in functions]

@@ -209,7 +209,9 @@ def test_a_reward_that_never_differs_costs_no_backward_pass_and_is_blamed(
     monkeypatch.delattr("mlx_nn_utils.lm.prefixes.completions.Scorer.zero_with_gradient")
     grpo[grpo.index("rewards.py:even")] = "rewards.py:same"
     sizes = "--iters 11 --val-batches 0 --batch-size 1 --max-completion-length 1"
-    assert "The reward is why" in refusal(capsys, *grpo, *sizes.split(), "--beta", beta)
+    text = refusal(capsys, *grpo, *sizes.split(), "--beta", beta)
+    assert "the reward is the cause" in text
+    assert "For example, " in text
     assert not Path("adapters/adapters.safetensors").exists()
 
 
@@ -250,6 +252,24 @@ def test_a_folder_runs_only_the_code_that_this_user_trained_it_with(grpo, capsys
     assert not Path("ran").exists()
     assert main(["eval", "--reward-funcs", "rewards.py:even"]) == 0
     assert Path("ran").exists()
+
+
+def test_functions_may_compare_a_group_and_keep_their_weights_by_name(config):
+    def centred(completion_ids, **kwargs):
+        groups = np.reshape([ids[0] for ids in completion_ids], (-1, config.num_generations))
+        return (groups - groups.mean(1, keepdims=True)).flatten()
+
+    def one(completions, **kwargs):
+        return [1.0] * len(completions)
+
+    weighted = config.replace(iters=1, reward_weights=[0.5, 3])
+    finetune.train(weighted, [prompt(1)], None, [centred, one])
+    opened = finetune.Run.open("adapters")
+    result = opened.evaluate([prompt(2)], reward_funcs=[one, centred])["tuned"]
+    assert (result["reward"], result["greedy_reward"]) == (pytest.approx(3), None)
+    assert finetune.Run.open("adapters", reward_funcs=[one]).config.reward_weights == (3,)
+    with pytest.raises(finetune.Error, match="weights for the reward functions centred, one"):
+        opened.evaluate([prompt(2)], reward_funcs=[one, even])
 
 
 def test_a_callable_serves_the_run_that_it_trained_but_is_not_stored(config):

@@ -96,6 +96,10 @@ def grpo(flags, monkeypatch):
         ("def f(**k): return ['1']", "f gave '1'"),
         ("def f(**k): return [1, 2]", "f gave 2 reward(s) for 1 completion(s)"),
         ("def f(**k): return 1.0", "f gave 1.0 for 1"),
+        (
+            "def f(completions): completions[0][0]['content']",
+            "completions are too, and not messages",
+        ),
         ("f = 3", "has no function f"),
         ("def f(:", "Cannot load the reward function my rewards.py:f: SyntaxError"),
     ],
@@ -126,7 +130,8 @@ def test_bad_options(words, message, grpo, capsys):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "Who?", "answer": "Ann"}, "line 1: --train-mode grpo needs a 'prompt'"),
+        ({"task": "Who?", "answer": "Ann"}, "line 1: --train-mode grpo needs a 'prompt'"),
+        ({"question": "Who?", "context": "Ann did."}, "'context' would not reach the model"),
         ({"prompt": " ", "answer": "Ann"}, "the prompt is empty"),
         ({"prompt": [*ASKED, {"role": "assistant", "content": "A"}]}, "ends with a reply"),
         ({"prompt": "Who?", "image": "a.png"}, "'image' would not reach the model"),
@@ -152,3 +157,12 @@ def test_prompts_are_those_of_generation_and_keep_their_own_columns(small):
     assert list(map(found.tokens, range(len(found)))) == expected
     assert found.prompts == ["Who?", ASKED, ready, "Who?"]
     assert [(each["answer"], each["level"]) for each in found.columns[:2]] == [(1, None), (None, 3)]
+
+
+def test_a_question_is_the_prompt_and_an_answer_may_have_any_case(small):
+    config = finetune.Config(model=small(), train_mode="grpo", reward_funcs="number")
+    rows = [{"Question": "What is 3 + 4?", "Answer": "#### 7"}]
+    sources = {"train": [source_of_rows("train", rows, config)], "valid": []}
+    found = trainer.prepare(config, sources).objective.prompts["train"]
+    assert found.prompts == ["What is 3 + 4?"]
+    assert found.columns[0]["answer"] == found.columns[0]["Answer"] == "#### 7"

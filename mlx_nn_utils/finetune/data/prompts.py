@@ -19,6 +19,11 @@ from .rows import BadRow, Row, is_blank, usual_name
 from .sources import Source, each_row
 from .tokenizing import Encoded, Plain, Rendered, Templated
 
+_OTHER_PROMPTS = ("question", "problem", "query")
+_BESIDE_A_QUESTION = {"context", "passage", "input", "choices", "options"}
+"""Beside a prompt, these are for the reward. Beside a question, they may be a part of it."""
+_CURE = "Remove it, or put its text into the prompt"
+
 
 class Prompts(Dataset):
     """Each sequence is a prompt, and then one made-up target that stands for its completion.
@@ -48,11 +53,11 @@ class PromptReader:
 
         def encoded(row: Row) -> list[Encoded]:
             tokens = self._tokens(self.render(row))
-            key, given = row.features.prompt, row.values[row.features.prompt]
+            given = row.values[key := _prompt_key(row)]
             adjustments.update(row.adjustments)
             if len(tokens) < self._limit:
                 prompts.append(given if isinstance(given, str) else turns(row, key, "user"))
-                columns.append({name: x for name, x in row.values.items() if name != key})
+                columns.append(_columns(row))
             if not len(prompts) % 1000:
                 events.emit(events.Working(f"Tokenizing {split}", len(prompts)))
             return [Encoded([*tokens, 0], bytearray(len(tokens)) + b"\1")]
@@ -74,15 +79,18 @@ class PromptReader:
 
     def render(self, row: Row) -> Rendered:
         """Give the text of a row's prompt, with the header of the reply."""
-        key = row.features.prompt
+        key = _prompt_key(row)
         if key not in row.values:
             raise BadRow(
                 f"--train-mode grpo needs a {key!r}. {columns_found(row)}. If the prompt has "
                 f"another key, set prompt_feature in --config{mode_hint(row)}"
             )
+        beside = _BESIDE_A_QUESTION if key != row.features.prompt else set()
         for name, value in row.values.items():
-            if usual_name(name) in MEDIA | {"chat_template_kwargs"} and not is_blank(value):
-                row.drop(name, f"the column {name!r} would not reach the model", "Remove it")
+            if usual_name(name) in MEDIA | beside | {"chat_template_kwargs"} and not is_blank(
+                value
+            ):
+                row.drop(name, f"the column {name!r} would not reach the model", _CURE)
         chat, _ = chat_of(row, turns(row, key, "user"), isinstance(row.values[key], str))
         contents = [message["content"] for message in chat.messages]
         if not any(map(str.strip, contents)):
@@ -119,6 +127,23 @@ class PromptReader:
             raise BadRow("the tokenizer cannot take half of a character. Remove it") from None
         tokens = self._tokenizer.encode(prompt.text, add_special_tokens=isinstance(prompt, Plain))
         return list(tokens[1:] if tokens[:2] == [self._tokenizer.bos_token_id] * 2 else tokens)
+
+
+def _prompt_key(row: Row) -> str:
+    if row.config.prompt_feature or row.features.prompt in row.first:
+        return row.features.prompt
+    for key in (key for key in row.first if usual_name(key) in _OTHER_PROMPTS):
+        row.adjustments.add(f"have their prompt under {key!r}")
+        return key
+    return row.features.prompt
+
+
+def _columns(row: Row) -> dict[str, Any]:
+    """Give what reward functions get. The built-in ones know ``answer`` in that spelling."""
+    columns = {name: x for name, x in row.values.items() if name != row.features.prompt}
+    for name in (name for name in row.values if usual_name(name) == "answer"):
+        columns.setdefault("answer", row.values[name])
+    return columns
 
 
 def _type(value: Any) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 from ..._mlx.limits import short_of_the_limit
 from ...lm.sampling import Completion
 from ..data import Dataset, Encoded
-from ..events import Working, emit
+from ..errors import ResumableError
+from ..events import Working, emit, warn
 from ..fit import Inference
 from ..objectives import Key
 from ..objectives.rollouts import MOST_SAMPLED, Rollouts
@@ -34,8 +35,12 @@ def judge(run: "Run", objective: Rollouts, split: str) -> tuple[dict[str, float 
     means = scoring.measure(inference, objective, split)
     rows = list(range(len(objective.sets[split])))
     answers = [[each] for each in _sample(inference, objective, split, rows, heat=0)]
-    completed, scores = objective.reward(split, rows, answers)
-    texts, rewards = [each.text.strip() for each in completed], scores.totals
+    completed = objective.completed(split, rows, answers)
+    texts, rewards = [each.text.strip() for each in completed], np.array([np.nan])
+    try:
+        rewards = objective.reward(completed).totals
+    except ResumableError as error:  # It has just taken whole groups.
+        warn(f"There is no greedy reward, which takes one answer for each prompt. {error}")
     pairs = zip(texts, questions(objective, split), strict=True)
     matches = [text == expected for text, (_, expected) in pairs if expected]
     greedy = None if np.isnan(rewards).all() else float(np.nanmean(rewards))

@@ -28,8 +28,8 @@ from .tally import Tally
 _LONG_SILENCE = 10
 """The updates after which a reward that has never differed is worth a warning."""
 _CURE = (
-    "Check the reward function against the samples in completions.jsonl. If the model never earns "
-    "a reward, raise --max-completion-length, reward partial answers, or fine-tune it first."
+    "Check the reward function. If the model never earns a reward, raise --max-completion-length, "
+    "reward partial answers, or fine-tune it first."
 )
 
 
@@ -65,7 +65,7 @@ class Grpo(Rollouts):
     _scorer: Scorer
     _start: Any = None
     """The trainable weights that the run started from, if there is a beta."""
-    _tokens = 0
+    _tokens, _example = 0, ""
 
     def held_bytes(self, model: Any) -> int:
         return trees.nbytes(model.trainable_parameters()) if self._config.beta else 0
@@ -90,8 +90,11 @@ class Grpo(Rollouts):
         self._tokens = round(tally.total("completion_length"))
         if tally.mean("frac_reward_zero_std") < 1:
             self.remembered["has_differed"] = True
-        elif key.number + 1 == _LONG_SILENCE and not self.remembered.get("has_differed"):
-            warn(f"So far, all completions of each prompt have had the same reward. {_CURE}")
+        elif not self.remembered.get("has_differed"):
+            sample = tally.samples[0]
+            self._example = f" For example, {sample['completion']!r:.200} got {sample['reward']}."
+            if key.number + 1 == _LONG_SILENCE:
+                warn(f"So far, no two rewards of one prompt have differed.{self._example} {_CURE}")
         divergence = Tally()
         lessons = [self._lesson(model, group, divergence) for group in groups]
         self.since_report += tally + divergence.of_all_ranks()
@@ -114,8 +117,8 @@ class Grpo(Rollouts):
     def check_result(self) -> None:
         if not self.remembered.get("has_differed"):
             raise Error(
-                "The reward is why nothing was learnt: all completions of each prompt got the same "
-                f"reward, so none was better than its group. The result is not saved. {_CURE}"
+                "Nothing was learnt, and the reward is the cause: no completion ever had a higher "
+                f"one than another of its prompt.{self._example} {_CURE}"
             )
 
     def _lesson(self, model: Any, group: Group, divergence: Tally) -> Lesson:

@@ -26,7 +26,7 @@ from .base import Criterion, Key, Objective
 from .tally import Tally
 
 _EPSILON = 1e-4
-_MADE_UP = "The answer is 42."
+_MADE_UP = "The answer is 42"
 _MOST_SAMPLES = 8
 
 MOST_SAMPLED = 8
@@ -78,12 +78,14 @@ class Rollouts(Objective):
         return [self._reader.render(row)]
 
     def try_out(self) -> None:
-        tokens = self.tokenizer.encode(_MADE_UP, add_special_tokens=False)
+        texts = [f"{_MADE_UP}{'0' * i}." for i in range(self._config.num_generations)]
+        made_up = [(text, self.tokenizer.encode(text, add_special_tokens=False)) for text in texts]
         with raising_together():
             for split, rows in self.prompts.items():
-                each = zip(rows.prompts, rows.columns, strict=True)
-                if made_up := [Completed(*row, _MADE_UP, tokens) for row in each]:
-                    self._rewards.try_out(split, made_up)
+                if given := list(zip(rows.prompts, rows.columns, strict=True)):
+                    group = [Completed(*given[0], *each) for each in made_up]
+                    each_row = [Completed(*row, *made_up[0]) for row in given]
+                    self._rewards.try_out(split, group, each_row)
 
     def sizes(self, *splits: str) -> tuple[int, int]:
         """Give the tokens of the longest prompt, and the most that a completion may have."""
@@ -147,13 +149,13 @@ class Rollouts(Objective):
             )
         return sampled
 
-    def reward(
+    def completed(
         self, split: str, rows: list[int], sampled: list[list[Completion]]
-    ) -> tuple[list[Completed], Scores]:
-        """Give all completions as text, one row's after the other's, and their rewards."""
+    ) -> list[Completed]:
+        """Give all completions as text, one row's after the other's."""
         given, decode = self.prompts[split], self.tokenizer.decode
         stops = self.tokenizer.eos_token_ids
-        completed = [
+        return [
             Completed(given.prompts[row], given.columns[row], text, each.tokens)
             for row, group in zip(rows, sampled, strict=True)
             for each in group
@@ -161,7 +163,10 @@ class Rollouts(Objective):
                 decode([t for t in each.tokens if t not in stops], skip_special_tokens=True)
             ]
         ]
-        return completed, self._rewards(completed, self._progress)
+
+    def reward(self, completed: list[Completed]) -> Scores:
+        """Call the reward functions."""
+        return self._rewards(completed, self._progress)
 
     @property
     def _progress(self) -> Progress:
@@ -178,7 +183,7 @@ class Rollouts(Objective):
     def _judged(
         self, split: str, rows: list[int], sampled: list[list[Completion]], tally: Tally
     ) -> list[Group]:
-        completed, scores = self.reward(split, rows, sampled)
+        scores = self.reward(completed := self.completed(split, rows, sampled))
         advantages = np.stack(list(map(_advantages, scores.totals.reshape(len(rows), -1))))
         tally.add_each("reward", scores.totals)
         for name, values in zip(self._rewards.names, scores.each.T, strict=True):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..config import Config
 from ..errors import Error, ResumableError
-from ..option_types import function_name
+from ..option_types import reward_name
 from .built_in import BUILT_IN
 from .loading import Function, load
 
@@ -74,17 +74,25 @@ class Rewards:
                 "function(s). Give each function one."
             )
         self._functions = load(entries)
-        names = [function_name(x) if callable(x) else x.rpartition(":")[2] for x in entries]
+        names = list(map(reward_name, entries))
         self.names = [f"{n}_{i + 1}" if names.count(n) > 1 else n for i, n in enumerate(names)]
 
-    def try_out(self, split: str, rows: list[Completed]) -> None:
-        """Call each function on the first of a split's ``rows``, and a built-in one on all."""
+    def try_out(self, split: str, group: list[Completed], rows: list[Completed]) -> None:
+        """Call each function on the first of a split's ``rows``, and a built-in one on all.
+
+        One that fails may compare completions with each other, so it gets to try a ``group``.
+        """
         for name, function in zip(self.names, self._functions, strict=True):
             is_built_in = function in BUILT_IN.values()
-            own = rows if is_built_in else rows[:1]
-            given = _arguments(own, Progress(), [], {})
+            given = _arguments(rows if is_built_in else rows[:1], Progress(), [], {})
             where = f"on a made-up completion of a {split} row"
-            if np.isnan(_called(name, function, given, where)).all() and is_built_in:
+            try:
+                values = _called(name, function, given, where)
+            except ResumableError:
+                if is_built_in or not _takes(function, group):
+                    raise
+                continue
+            if np.isnan(values).all() and is_built_in:
                 raise Error(f"The reward function {name} needs an 'answer' in the {split} rows.")
 
     def __call__(self, rows: list[Completed], progress: Progress) -> Scores:
@@ -96,6 +104,14 @@ class Rewards:
             each[:, i] = _called(name, function, given, f"after {progress.global_step} update(s)")
         totals = np.where(np.isnan(each).all(1), np.nan, np.nansum(each * self._weights, 1))
         return Scores(each, totals, metrics, extras)
+
+
+def _takes(function: Function, rows: list[Completed]) -> bool:
+    try:
+        _called("", function, _arguments(rows, Progress(), [], {}), "")
+    except ResumableError:
+        return False
+    return True
 
 
 def _arguments(
@@ -135,7 +151,9 @@ def _called(name: str, function: Function, given: dict[str, Any], where: str) ->
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f" in {frame.filename}, line {frame.lineno}," * (function not in BUILT_IN.values())
-        raise ResumableError(f"{who} raised {error!r}{place} {where}.") from error
+        are_texts = isinstance(given["completions"][0], str) and "string indices" in str(error)
+        hint = " The prompts are texts, so the completions are too, and not messages." * are_texts
+        raise ResumableError(f"{who} raised {error!r}{place} {where}.{hint}") from error
     if values is None or len(values) != count:
         found = f"{result!r:.80}" if values is None else f"{len(values)} reward(s)"
         raise ResumableError(

@@ -10,6 +10,7 @@ record. The others are put between < and >, like callables from Python, and noth
 import hashlib
 import json
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,6 +28,8 @@ Function = Callable[..., Any]
 def load(entries: tuple[Any, ...]) -> list[Function]:
     """Give the function that each entry is or names. A file is run once."""
     files: dict[Path, dict[str, Any]] = {}
+    if hidden := [entry for entry in entries if str(entry).startswith("<") and not callable(entry)]:
+        raise Error(_name_them_again(hidden[0].strip("<>"), entries))
     return [entry if callable(entry) else _named(entry, files) for entry in entries]
 
 
@@ -54,8 +57,6 @@ def trusted(entry: str, folder: Path) -> str:
 def _named(entry: str, files: dict[Path, dict[str, Any]]) -> Function:
     if entry in BUILT_IN:
         return BUILT_IN[entry]
-    if entry.startswith("<"):
-        raise Error(_name_it_again(entry.strip("<>")))
     file, name = _file(entry), entry.rpartition(":")[2]
     if not _is_in_a_file(entry) or not name:
         raise Error(
@@ -70,15 +71,16 @@ def _named(entry: str, files: dict[Path, dict[str, Any]]) -> Function:
     return found
 
 
-def _name_it_again(entry: str) -> str:
+def _name_them_again(entry: str, entries: tuple[Any, ...]) -> str:
     if not _is_in_a_file(entry):
         return (
-            f"The reward function {entry} was given in Python. Name all of the run's again: "
-            f"--reward-funcs file.py:{entry}, or in Python reward_funcs=[{entry}]."
+            f"The reward function {entry} was given in Python. Pass the run's {len(entries)} "
+            "function(s) again: as reward_funcs, or as --reward-funcs file.py:function."
         )
+    names = shlex.join(str(each).strip("<>") for each in entries)
     return (
         f"The reward function {entry} is not run unasked, since this folder was trained elsewhere, "
-        f"or the file has changed. If you trust it, pass all of the run's: --reward-funcs {entry}"
+        f"or the file has changed. If you trust it, pass --reward-funcs {names}"
     )
 
 

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config import GRPO_OPTIONS, Config, overridden, with_reward_funcs
+from ..config import GRPO_OPTIONS, Config, overridden, weights_by_name, with_reward_funcs
 from ..data import SPLITS, Dataset, Source, Sources, find_sources, is_local, source_of_rows
 from ..errors import Error, refusing
 from ..evaluation import Evaluation, compare
@@ -90,6 +90,9 @@ class Run:
             for name in ("beta", *GRPO_OPTIONS):  # Each mode has its own.
                 own.pop(name, None)
         config = Config(**overridden(own, changes) | {"adapter_path": folder})
+        if own.get("reward_weights") and "reward_weights" not in changes:
+            weights = weights_by_name(Config(**own), config.reward_funcs)
+            config = config.model_copy(update={"reward_weights": weights})
         base = _Base(stored.get("base_fingerprint"), is_chosen="model" in changes)
         return cls(config, file, date, {}, "data" not in changes, base)
 
@@ -123,7 +126,8 @@ class Run:
         Args:
             rows: By default the run's test rows, or else its validation rows.
             samples: How many rows to show with both answers.
-            reward_funcs: For ``grpo``, in place of the run's. A folder keeps no callable.
+            reward_funcs: For ``grpo``, in place of the run's, whose weights they get by their
+                names. A folder keeps no callable.
             callbacks: Each is called with each event.
 
         Returns:
@@ -133,6 +137,9 @@ class Run:
             ``samples`` has ``prompt``, ``expected``, ``base`` and ``tuned``.
         """
         config = with_reward_funcs(self.config, reward_funcs)
+        if len(self.config.reward_weights) == len(self.config.reward_funcs):
+            weights = weights_by_name(self.config, config.reward_funcs)
+            config = config.model_copy(update={"reward_weights": weights})
         run = replace(self._with_rows("test", rows), config=config)
         with running(self.config, callbacks):
             return compare(run, *run.held_out("test", "valid"), samples)
