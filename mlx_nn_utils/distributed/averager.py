@@ -50,7 +50,7 @@ class GradientAverager(Opaque):
     Args:
         group: The ranks to average over; all of them by default.
         bucket_size: The bytes on the wire at which a bucket of small leaves closes. By default
-            32 MiB, and 16 MiB in a train step, where smaller buckets leave sooner. A leaf of a
+            64 MiB, and 16 MiB in a train step, where smaller buckets leave sooner. A leaf of a
             quarter of this or more travels alone, and is not copied into a bucket.
         communication_type: ``mx.float16``, ``mx.bfloat16`` or ``mx.float32`` for the wire; by
             default each leaf's own dtype.
@@ -110,7 +110,7 @@ class GradientAverager(Opaque):
 
     def _means(self, gradients: Any, weight: Weight | None, sums: "_Sums") -> list[mx.array]:
         named = list(trees.named_leaves(gradients))
-        limit = self._bucket_size or (16 if isinstance(gradients, Deferred) else 32) * _MIB
+        limit = self._bucket_size or (16 if isinstance(gradients, Deferred) else 64) * _MIB
         buckets = self._plan(named, weight is not None, limit)
         if weight is not None:
             total = sums.add(mx.array(weight))
