@@ -66,14 +66,26 @@ KINDS = {
 }
 
 
+_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+ATTENTIONS = {
+    "latent": (
+        "deepseek_v3",
+        {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+        | {"v_head_dim": 8, "num_key_value_heads": 4},
+    ),
+    "sinks": ("gpt_oss", _WINDOWED | _EXPERTS),
+}
+"""Further kinds of attention, for the tests of caches."""
+
+
 def config_of(kind, **changes):
-    family, settings = KINDS[kind]
+    family, settings = (KINDS | ATTENTIONS)[kind]
     return {"model_type": family, **_COMMON, **settings, **changes}
 
 
 def tiny(kind="tied", **changes):
     pytest.importorskip("mlx_lm")
-    family, config = KINDS[kind][0], config_of(kind, **changes)
+    family = (config := config_of(kind, **changes))["model_type"]
     module = importlib.import_module(f"mlx_lm.models.{family}")
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(config))

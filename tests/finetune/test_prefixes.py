@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from finetuning import WORDS, adapters, metrics, ours, refusal, write
-from language_models import KINDS, assert_agree, config_of, tiny
+from language_models import ATTENTIONS, KINDS, assert_agree, config_of, tiny
 from mlx.optimizers import SGD
 from mlx.utils import tree_flatten
 from scripts import ROOT, run
@@ -64,7 +64,7 @@ def model_of(tmp_path_factory):
         shutil.copytree(ROOT / "tests/stored/tiny-model", folder, dirs_exist_ok=True)
         changes = {"vocab_size": 384, "vocab_size_per_layer_input": 384, "n_positions": 256}
         changes |= {"num_hidden_layers": 4, "n_layer": 4, "eos_token_id": 2}
-        if "layer_types" in KINDS[kind][1]:
+        if "layer_types" in config_of(kind):
             changes["layer_types"] = ["sliding_attention", "full_attention"] * 2
         utils.save_model(folder, tiny(kind, **changes))
         (folder / "config.json").write_text(json.dumps(config_of(kind, **changes)))
@@ -124,11 +124,15 @@ def config_for(folder, **changes):
     return finetune.Config(**options | changes, overwrite=True)
 
 
-QUICK = ("tied", "windowed", "shared keys", "state space")
+QUICK = ("tied", "windowed", "shared keys", "latent", "sinks", "state space")
 
 
 @pytest.mark.parametrize(
-    "kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.exhaustive) for k in KINDS]
+    "kind",
+    [
+        k if k in QUICK else pytest.param(k, marks=pytest.mark.exhaustive)
+        for k in KINDS | ATTENTIONS
+    ],
 )
 def test_an_update_on_each_of_two_prefixes_is_the_plain_one(kind, model_of, packed):
     check(config_for(model_of(kind), train_on="replies"), TWO_TASKS)
