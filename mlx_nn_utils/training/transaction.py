@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from .._mlx.handles import alias, random_key, set_random_key
+from ..engine.region import innermost
 
 
 class Transaction:
@@ -21,6 +22,8 @@ class Transaction:
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = [partial(set_random_key, alias(random_key()))]
+        # An interrupt may cut off a recomputed call's own way out.
+        self._undo.append(partial(innermost.set, innermost.get()))
 
     def protect(self, undo: Callable[[], None]) -> None:
         """Note how to undo what comes next. It must do no harm to call that twice."""

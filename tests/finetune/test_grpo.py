@@ -12,7 +12,7 @@ import pytest
 from finetuning import WORDS, adapters, contents, metrics, ours, refusal, write
 from mlx.utils import tree_flatten, tree_map
 from scripts import run
-from support import assert_close
+from support import active, assert_close
 
 from mlx_nn_utils.commands.cli import main
 from mlx_nn_utils.commands.measuring import relative_error
@@ -286,7 +286,8 @@ def test_memory_does_not_grow_with_the_group(config):
     def peak(size):
         options = config.replace(num_generations=size, iters=1, max_completion_length=8)
         rows = [{"prompt": " ".join(WORDS[i : i + 70])} for i in (0, 1)]
-        return finetune.train(options, rows, None, [even]).metrics[0]["peak_memory"]
+        others = active() / 1e9
+        return finetune.train(options, rows, None, [even]).metrics[0]["peak_memory"] - others
 
     assert peak(32) < 1.1 * peak(4)
 
@@ -320,13 +321,14 @@ def test_the_least_budget_of_a_dry_run_holds_and_changes_no_update(bits, deep, g
     output = capsys.readouterr().out
     assert "[[a sampled completion]]" in output
     estimate = float(re.findall(r"Estimated peak memory: ([\d.]+)", output)[0])
-    budget = min(map(int, re.findall(r"--memory-budget (\d+)MB", output)))
+    others = active()
+    budget = others + 10**6 * min(map(int, re.findall(r"--memory-budget (\d+)MB", output)))
     free = ours(*grpo, folder="free")
-    assert 0.5 < metrics("free")[0]["peak_memory"] / estimate < 1.2
+    assert 0.5 < (metrics("free")[0]["peak_memory"] - others / 1e9) / estimate < 1.2
     capsys.readouterr()
-    assert_close(ours(*grpo, "--memory-budget", f"{budget}MB"), free, 1e-4)
+    assert_close(ours(*grpo, "--memory-budget", str(budget)), free, 1e-4)
     assert bits or "on disk" in capsys.readouterr().out
-    assert metrics()[0]["peak_memory"] < budget / 1e3
+    assert metrics()[0]["peak_memory"] < budget / 1e9
     assert "--memory-budget" in refusal(capsys, *grpo, "--overwrite", "--memory-budget", "200KB")
 
 

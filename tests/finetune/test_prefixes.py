@@ -13,7 +13,7 @@ from language_models import ATTENTIONS, KINDS, assert_agree, config_of, tiny
 from mlx.optimizers import SGD
 from mlx.utils import tree_flatten
 from scripts import ROOT, run
-from support import assert_close
+from support import active, assert_close
 
 from mlx_nn_utils.commands.cli import main
 from mlx_nn_utils.compiling import calls
@@ -217,16 +217,21 @@ def long_prefix(small, packed):
 
 
 def needed(capsys, flags):
-    return int(re.search(r"(\d+)MB", refusal(capsys, *flags, "--memory-budget", "2MB"))[1])
+    return int(
+        re.search(
+            r"(\d+)MB", refusal(capsys, *flags, "--memory-budget", str(active() + 2 * 10**6))
+        )[1]
+    )
 
 
 def test_the_budget_and_the_dry_run_know_of_the_prefix(long_prefix, capsys, monkeypatch):
     def peaks():
+        others = active() / 1e9
         ours(*long_prefix)
         assert main(["lora", *long_prefix, "--dry-run", "--adapter-path", "new"]) == 0
         text = capsys.readouterr().out
         estimate = float(re.search(r"Estimated peak memory: ([\d.]+)", text)[1])
-        return max(line.get("peak_memory", 0) for line in metrics()), estimate, text
+        return max(line.get("peak_memory", 0) for line in metrics()) - others, estimate, text
 
     peak, estimate, text = peaks()
     assert len(re.findall(r"100% of the rows start with 1 shared prefix", text)) == 2

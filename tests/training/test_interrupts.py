@@ -15,6 +15,7 @@ from mlx.optimizers import SGD
 from support import scalar_model
 
 from mlx_nn_utils import checkpoint_inplace, make_train_step
+from mlx_nn_utils.engine.region import innermost
 from mlx_nn_utils.training.update import loop
 
 
@@ -116,6 +117,7 @@ def test_an_exception_at_any_line_tears_no_step(how, monkeypatch):
     for line in [*rng.sample(range(1, lines), 200), *range(lines - 30, lines)]:
         before = run.steps_made()
         interrupted_at(line, lambda: run.step(next(batches)))
+        assert innermost.get() is None  # Or else no later block would be recomputed.
         gains.add(run.steps_made() - before)
         run.step(mx.ones(2))
     assert gains == {0, 1}
