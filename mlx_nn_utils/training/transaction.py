@@ -21,7 +21,7 @@ class Transaction:
     """
 
     def __init__(self) -> None:
-        self._undo: list[Callable[[], None]] = [partial(set_random_key, alias(random_key()))]
+        self._undo: list[Callable[[], Any]] = [partial(set_random_key, alias(random_key()))]
         # An interrupt may cut off a recomputed call's own way out.
         self._undo.append(partial(innermost.set, innermost.get()))
 

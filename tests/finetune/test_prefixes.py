@@ -217,11 +217,8 @@ def long_prefix(small, packed):
 
 
 def needed(capsys, flags):
-    return int(
-        re.search(
-            r"(\d+)MB", refusal(capsys, *flags, "--memory-budget", str(active() + 2 * 10**6))
-        )[1]
-    )
+    text = refusal(capsys, *flags, "--memory-budget", str(active() + 2 * 10**6))
+    return int(re.search(r"(\d+)MB", text)[1])
 
 
 def test_the_budget_and_the_dry_run_know_of_the_prefix(long_prefix, capsys, monkeypatch):
