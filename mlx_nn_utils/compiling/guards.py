@@ -36,9 +36,9 @@ class Count(NamedTuple):
             return self.size
 
 
-def halved_bound(count: int, size: int) -> int:
+def halved_bound(count: int, size: int, most_halvings: int = _MOST_HALVINGS) -> int:
     """Bound a part of ``size`` by that, or a half of it, a quarter, and so on. Each is a trace."""
-    halved = (size >> halvings for halvings in range(_MOST_HALVINGS + 1))
+    halved = (size >> halvings for halvings in range(most_halvings + 1))
     return min(bound for bound in halved if bound >= count)
 
 

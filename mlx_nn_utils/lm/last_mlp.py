@@ -111,7 +111,7 @@ def _largest_of_one_input(trunk: Callable[[], mx.array], block: nn.Module) -> st
         return call(*args, **kwargs)
 
     with ExitStack() as undo:
-        undo.enter_context(hooked([block], Level.RECOMPUTE, _directly))
+        undo.enter_context(hooked([block], Level.RECOMPUTE, None))
         for name, child in block.items():
             if isinstance(child, nn.Module) and callable(child):
                 undo.enter_context(hooked([child], Level.SELECT, partial(note, name)))
@@ -144,7 +144,3 @@ def _is_rowwise(trunk: Callable[[], mx.array], block: nn.Module, name: str) -> b
 
 def _like(leaf: Any) -> Any:
     return made_up(leaf).astype(leaf.dtype) if is_float(leaf) else leaf
-
-
-def _directly(call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return call(*args, **kwargs)

@@ -117,8 +117,8 @@ def hook_at(module: nn.Module, level: Level) -> Hook | None:
 
 
 @contextmanager
-def hooked(modules: Sequence[nn.Module], level: Level, hook: Hook) -> Iterator[None]:
-    """Give ``modules`` a hook until the block ends."""
+def hooked(modules: Sequence[nn.Module], level: Level, hook: Hook | None) -> Iterator[None]:
+    """Give ``modules`` a hook, or none at ``level``, until the block ends."""
     before = [(module, vars(module).get(HOOKS), type(module)) for module in modules]
     try:
         for module in modules:

@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.tuner.datasets import create_dataset
 
+from ...compiling.guards import halved_bound
 from ...lm.losses import NextTokenLoss
 from ..config import Config
 from ..data import BadRow, Dataset, Encoded, Indices, Row, Source, Sources, each_row
@@ -157,5 +158,5 @@ def _checksum(value: Any) -> int:
 def _max_targets(spans: Any, width: int) -> int:
     """Bound each batch's targets by a half, a quarter or an eighth of it. Each bound is a trace."""
     most = np.maximum(spans[..., 1] - spans[..., 0] + 1, 0).sum(1).max()
-    bounds = [spans.shape[1] * (width - 1) >> halvings for halvings in range(_MOST_HALVINGS + 1)]
-    return int(min([bound for bound in bounds if bound >= most] or bounds[:1]))
+    size = spans.shape[1] * (width - 1)
+    return halved_bound(min(int(most), size), size, _MOST_HALVINGS)

@@ -16,6 +16,7 @@ from ...modules.hooks import Level, hooked, plain_class
 from ...offloading.hooks import with_weights
 from ...rows import Common
 from ...state.snapshot import snapshot_of_data
+from ...state.walk import Walk
 from ..probing import blocks_of
 from ..slices import StreamHook
 from .packing import Known
@@ -40,7 +41,7 @@ class Prefix(Common):
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
-        return trees.nbytes(snapshot_of_data(self.known).arrays[1:])
+        return trees.nbytes(Walk([self.known]).arrays)
 
 
 class _Stop(BaseException):
@@ -69,11 +70,11 @@ def remembered(model: Any, hooks: Sequence[StreamHook], tokens: mx.array, room: 
         parts, results = hooks[i].slices(dict(zip(hooks[i].names, args, strict=False)) | kwargs), []
         for part in parts:
             results.append(with_weights(call, **part))
-            mx.eval(snapshot_of_data(results[-1], part.get("cache")).arrays[1:])
+            mx.eval(Walk([results[-1], part.get("cache")]).arrays)
         new = Known(parts[0].get("cache"), hooks[i].joined(results))
         if key != node_id(random_key()) or Prefix(known=(*known, new)).nbytes > room:
             raise _Stop
-        mx.eval(snapshot_of_data(new).arrays[1:])
+        mx.eval(Walk([new]).arrays)
         known.append(new)
         return new.result
 
